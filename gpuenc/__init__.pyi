@@ -1,0 +1,17 @@
+from . import functional as functional
+from .classifiers.linear_svc import LinearSVC as LinearSVC
+from .codebooks.kmeans import KMeans as KMeans
+from .codebooks.mixture import GaussianMixture as GaussianMixture
+from .codebooks.pca import PCA as PCA
+from .descriptors import Descriptors as Descriptors
+from .encoders.fisher import FisherVector as FisherVector
+from .features.kornia_sift import KorniaSIFT as KorniaSIFT
+from .features.sift import DenseSIFT as DenseSIFT
+from .io.images import read_image as read_image
+from .io.models import load as load
+from .io.models import save as save
+from .io.vectors import read_vectors as read_vectors
+from .kernels.backends import use_backend as use_backend
+from .pipeline import ImageEncoder as ImageEncoder
+
+__version__: str

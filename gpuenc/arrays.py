@@ -1,0 +1,94 @@
+"""The boundary between users' arrays and the tensors that gpuenc computes with."""
+
+import warnings
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array: TypeAlias = Tensor | np.ndarray
+Device: TypeAlias = str | torch.device
+
+
+def resolve_device(device: Device, data: Any = None) -> torch.device:
+    """Turn a `device` parameter into a device. "auto" is the GPU that holds `data`, or else the best one."""
+    if device == "auto":
+        home = device_of(data)
+        if home is not None and home.type == "cuda":
+            return home
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = str(device).partition(":")
+    if kind not in ("cpu", "cuda") or (index and not index.isdecimal()):
+        raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device '{device}' was asked for, but torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device(device)
+
+
+def device_of(data: Any) -> torch.device | None:
+    """The device of a tensor, a list of tensors or `Descriptors`; None for anything else."""
+    if isinstance(data, list | tuple) and data:
+        data = data[0]
+    device = getattr(data, "device", None)
+    return device if isinstance(device, torch.device) else None
+
+
+def like(result: Tensor, given: Any) -> Any:
+    """Return `result` in the caller's terms: a tensor on the device of `given`, or else a NumPy array."""
+    device = device_of(given)
+    return to_numpy(result) if device is None else result.to(device)
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    return tensor.numpy(force=True)
+
+
+def share(data: Any) -> Tensor:
+    """View an array as a tensor of its own type, with a copy only where torch cannot describe its layout."""
+    if isinstance(data, Tensor):
+        return data
+    array = np.asarray(data)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"expected an array of real numbers, not one of {array.dtype}")
+    if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # gpuenc never writes to its input
+        return torch.from_numpy(array)
+
+
+def send(data: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Put an array on `device`. An upload does not wait for the work already queued there."""
+    tensor = share(data)
+    # A pageable source is staged before the call returns; a pinned one could be overwritten in flight.
+    upload = device.type == "cuda" and not tensor.is_cuda and not tensor.is_pinned()
+    return tensor.to(device, non_blocking=upload).to(dtype or tensor.dtype)
+
+
+def as_float(data: Any, device: torch.device | None = None) -> Tensor:
+    """A contiguous tensor to compute with: float64 stays float64, and every other type becomes float32."""
+    tensor = share(data)
+    dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
+    return send(tensor, device or tensor.device, dtype).contiguous()
+
+
+def as_rows(data: Any, device: torch.device | None = None, width: int | None = None) -> Tensor:
+    """A finite (N, D) matrix to compute with, where D is `width` if that is given."""
+    rows = as_float(data, device)
+    if rows.ndim != 2 or rows.shape[1] == 0:
+        raise ValueError(f"expected a matrix with one row for each sample, not shape {tuple(rows.shape)}")
+    if width is not None and rows.shape[1] != width:
+        raise ValueError(f"the rows have shape {tuple(rows.shape)}, but the model takes shape (N, {width})")
+    if (row := first_nonfinite_row(rows)) is not None:
+        raise ValueError(f"row {row} holds NaN or infinity")
+    return rows
+
+
+def first_nonfinite_row(rows: Tensor) -> int | None:
+    rows = rows.detach()
+    if rows.sum().isfinite():  # one pass with no temporary; only a bad value or an overflow goes on
+        return None
+    bad = (~(rows.amax(dim=1).isfinite() & rows.amin(dim=1).isfinite())).nonzero()
+    return int(bad[0]) if len(bad) else None
