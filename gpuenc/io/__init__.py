@@ -1,0 +1,1 @@
+"""Files: pictures, data sets, models and vectors."""
