@@ -1,0 +1,1 @@
+"""Time gpuenc against its peers: see `python -m benchmarks --help`."""
