@@ -136,7 +136,7 @@ def phow(
     contrast_threshold: float = 0.005,
     root: bool = True,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Multi-scale dense SIFT of an image in [0, 1]: (N, 2) centres and (N, 128) descriptors, scale by scale."""
+    """The (N, 2) centres and (N, 128) descriptors of an image in [0, 1], one bin size after another."""
     scales = []
     for bin_size in bin_sizes:
         offset = math.floor(1.5 * (max(bin_sizes) - bin_size))
@@ -194,7 +194,8 @@ def em(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The weights, means and variances after `steps` steps of diagonal EM, in the type of `x`.
 
-    VLFeat ends with one more expectation pass, and stops early once the likelihood moves by under 1e-5.
+    VLFeat leaves small posteriors out of its sums, ends with one more expectation pass, and stops
+    early once the likelihood moves by under 1e-5.
     """
     library = _library()
     data_type, (x, weights, means, variances) = _in_one_type(x, weights, means, variances)

@@ -1,0 +1,159 @@
+"""Two ways to write a linear model's weights: one number a feature, or one number a sample.
+
+Both read the samples in bounded chunks from wherever they lie, and hand back float64, which neither
+TF32 nor autocast touches. An intercept is the weight of one more feature that is always 1.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.linalg import vecdot
+
+from gpuenc.arrays import send
+
+_ROW_CHUNK_VALUES = 2**19  # small enough to stay in a CPU's cache between conversion and product
+_LARGE_CHUNK_VALUES = 2**25
+# The solver magnifies the Gram matrix's rounding by cost × squared norm. Up to here float32 does no harm.
+_FLOAT32_LIMIT = 256
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for large matrices.
+
+    On a CPU NumPy's BLAS beats torch's, by up to four times on AMD processors, and it halves the
+    work where `b` is `a.T`.
+    """
+    return a @ b if a.is_cuda else torch.from_numpy(a.numpy() @ b.numpy())
+
+
+class Space(ABC):
+    """Weight vectors, held as the rows of (K, size) tensors."""
+
+    size: int
+
+    @abstractmethod
+    def scores(self, vectors: Tensor) -> Tensor:
+        """(K, N) inner products of the vectors with the samples."""
+
+    @abstractmethod
+    def combine(self, amounts: Tensor) -> Tensor:
+        """The vectors Σ amountsᵢ xᵢ, from (K, N) amounts."""
+
+    @abstractmethod
+    def inner(self, a: Tensor, b: Tensor, b_scores: Tensor | None = None) -> Tensor:
+        """(K,) inner products. The scores of `b`, where they are known, can save a matrix product."""
+
+    @abstractmethod
+    def solve_hessian(self, curvature: Tensor, vector: Tensor) -> Tensor:
+        """(I + Σ curvatureᵢ xᵢxᵢᵀ)⁻¹ vector, for one vector and (N,) curvatures."""
+
+    @abstractmethod
+    def rounds_per_factorization(self, n_active: int) -> int:
+        """The cost of `solve_hessian` with this many non-zero curvatures, in Hessian products."""
+
+    @abstractmethod
+    def to_model(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """The (K, D) coefficients and the (K,) intercepts, in the samples' type."""
+
+
+class FeatureSpace(Space):
+    """The weights themselves, for more samples than features."""
+
+    def __init__(self, rows: Tensor, intercept: bool, device: torch.device) -> None:
+        self.rows, self.intercept = send(rows, device), float(intercept)  # read in every round, so sent once
+        self.size = rows.shape[1] + 1
+        self.chunk_rows = max(
+            (_LARGE_CHUNK_VALUES if self.rows.is_cuda else _ROW_CHUNK_VALUES) // self.size, 256
+        )
+
+    def scores(self, vectors: Tensor) -> Tensor:
+        return torch.cat(
+            [vectors @ self._extend(chunk).T for chunk in self.rows.split(self.chunk_rows)], dim=1
+        )
+
+    def combine(self, amounts: Tensor) -> Tensor:
+        total = amounts.new_zeros(len(amounts), self.size)
+        for part, chunk in zip(
+            amounts.split(self.chunk_rows, 1), self.rows.split(self.chunk_rows), strict=True
+        ):
+            total.addmm_(part, self._extend(chunk))
+        return total
+
+    def inner(self, a: Tensor, b: Tensor, b_scores: Tensor | None = None) -> Tensor:
+        return vecdot(a, b)
+
+    def solve_hessian(self, curvature: Tensor, vector: Tensor) -> Tensor:
+        hessian = torch.eye(self.size, dtype=vector.dtype, device=vector.device)
+        for active in curvature.nonzero()[:, 0].split(self.chunk_rows):
+            chunk = self._extend(self.rows[active]).mul_(curvature[active, None].sqrt())
+            hessian.addmm_(chunk.T, chunk)
+        return _solve_positive_definite(hessian, vector)
+
+    def rounds_per_factorization(self, n_active: int) -> int:
+        return (2 * n_active + self.size // 3) * self.size // (4 * len(self.rows))
+
+    def to_model(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        vectors = vectors.to(self.rows.dtype)
+        return vectors[:, :-1].contiguous(), vectors[:, -1].contiguous()
+
+    def _extend(self, chunk: Tensor) -> Tensor:
+        extended = chunk.new_empty(len(chunk), self.size, dtype=torch.float64)
+        extended[:, :-1], extended[:, -1] = chunk, self.intercept
+        return extended
+
+
+class SampleSpace(Space):
+    """The amounts β of w = Σ βᵢ xᵢ, for wide samples, which are then read only to start and to finish."""
+
+    def __init__(self, rows: Tensor, intercept: bool, device: torch.device, largest_cost: float) -> None:
+        self.rows, self.intercept, self.device = rows, float(intercept), device
+        self.size = len(rows)
+        narrow = device.type == "cpu" and largest_cost * rows.norm(dim=1).max() ** 2 <= _FLOAT32_LIMIT
+        self.chunk_dtype = rows.dtype if narrow else torch.float64
+        self.gram = torch.full((self.size, self.size), self.intercept, dtype=torch.float64, device=device)
+        for chunk in self._column_chunks():
+            self.gram += product(chunk, chunk.T)
+
+    def scores(self, vectors: Tensor) -> Tensor:
+        return vectors @ self.gram
+
+    def combine(self, amounts: Tensor) -> Tensor:
+        return amounts
+
+    def inner(self, a: Tensor, b: Tensor, b_scores: Tensor | None = None) -> Tensor:
+        return vecdot(a, self.scores(b) if b_scores is None else b_scores)
+
+    def solve_hessian(self, curvature: Tensor, vector: Tensor) -> Tensor:
+        active = curvature.nonzero()[:, 0]
+        result = vector.index_fill(0, active, 0)  # a sample without curvature keeps its amount
+        gram, softness = self.gram.index_select(0, active), 1 / curvature[active]
+        system = gram.index_select(1, active)
+        system.diagonal().add_(softness)
+        result[active] = _solve_positive_definite(system, softness * vector[active] - gram @ result)
+        return result
+
+    def rounds_per_factorization(self, n_active: int) -> int:
+        return n_active**3 // (6 * self.size**2)
+
+    def to_model(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        amounts, dtype = vectors.to(self.chunk_dtype), self.rows.dtype
+        coefficients = torch.cat(
+            [product(amounts, chunk).to(dtype) for chunk in self._column_chunks()], dim=1
+        )
+        return coefficients, (self.intercept * vectors.sum(dim=1)).to(dtype)
+
+    def _column_chunks(self) -> Iterator[Tensor]:
+        for chunk in self.rows.split(max(_LARGE_CHUNK_VALUES // self.size, self.size), dim=1):
+            yield send(chunk, self.device, self.chunk_dtype)
+
+
+def _solve_positive_definite(matrix: Tensor, vector: Tensor) -> Tensor:
+    """Solve by Cholesky, raising the diagonal in place if rounding has cost `matrix` its definiteness."""
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    for lift in (1e-14, 1e-11, 1e-8):
+        if failed:
+            matrix.diagonal().mul_(1 + lift)
+            factor, failed = torch.linalg.cholesky_ex(matrix)
+    return torch.cholesky_solve(vector[:, None], factor)[:, 0]
