@@ -17,6 +17,12 @@ MAX_PIXELS = 89_000_000  # just under the size at which Pillow starts to warn
 # A fixed list, because some of Pillow's other readers start external programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
 
+# HEIC cannot be read. It is listed so that such photographs are reported, not overlooked.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".pbm", ".pgm", ".ppm", ".pnm"),
+    *(".tif", ".tiff", ".webp", ".jp2", ".avif", ".heic", ".heif"),
+)
+
 # ImageOps.exif_transpose also rewrites the metadata, which fails on some cameras' tags.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -69,7 +75,8 @@ def as_picture(item: Any, *, max_side: int | None = None, grey: bool = False) ->
 def _decode(path: str | os.PathLike[str], max_side: int | None) -> tuple[np.ndarray, Size]:
     """A file's upright pixels, and the size to scale them to."""
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        # Given a name, Pillow would map an uncompressed TIFF into memory, and scramble a rotated one.
+        with Path(path).open("rb") as file, Image.open(file, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             width, height = _fitted(image.size, max_side)

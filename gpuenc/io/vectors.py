@@ -1,0 +1,89 @@
+"""Vectors in a .npy file, with their ids in a JSON list beside it.
+
+The .npy file ends with a digest of the ids. NumPy does not look past the array, and the digest ties
+the two files together without a pass over gigabytes of vectors.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from gpuenc.io.atomic import replacing
+
+_DTYPE = "<f4"
+
+
+def vector_files(path: str | os.PathLike[str]) -> tuple[Path, Path]:
+    """The paths of the array and of its ids."""
+    array_path = Path(path)
+    if array_path.suffix != ".npy":
+        raise ValueError(f"the name of a vector file must end in .npy, and {path} does not")
+    return array_path, array_path.with_suffix(".ids.json")
+
+
+def write_vectors(
+    path: str | os.PathLike[str], batches: Iterable[tuple[Sequence[str], np.ndarray]]
+) -> tuple[int, int]:
+    """Stream batches of (ids, vectors) to disk as float32, and return the shape of the whole array.
+
+    Each batch is written while the next is computed, so its memory must not be reused.
+    """
+    ids: list[str] = []
+    width = 0
+    with replacing(*vector_files(path)) as (array_file, ids_file), ThreadPoolExecutor(1) as writer:
+        writing: Future[Any] = writer.submit(_write_header, array_file, (0, 0))
+        for batch_ids, vectors in batches:
+            width = width or vectors.shape[1]
+            if vectors.shape != (len(batch_ids), width):
+                raise ValueError(f"expected vectors of shape {(len(batch_ids), width)}, not {vectors.shape}")
+            ids += batch_ids
+            writing.result()
+            writing = writer.submit(array_file.write, np.ascontiguousarray(vectors, _DTYPE).data)
+        writing.result()
+        if not ids:
+            raise ValueError(f"there are no vectors to write to {path}")
+        array_file.write(_seal(ids))
+        _write_header(array_file, (len(ids), width))
+        ids_file.write(json.dumps(ids, indent=0).encode())
+    return len(ids), width
+
+
+def read_vectors(path: str | os.PathLike[str]) -> tuple[list[str], np.ndarray]:
+    """Open what `gpuenc encode` wrote: the ids, and a read-only memory map with one row for each.
+
+    Raises:
+        ValueError: a file is damaged, or the ids belong to another array.
+    """
+    array_path, ids_path = vector_files(path)
+    try:
+        vectors = np.lib.format.open_memmap(array_path, mode="r")
+        ids = json.loads(ids_path.read_bytes())
+    except OSError:
+        raise
+    except Exception as error:  # NumPy's header parser raises many types on damaged files
+        raise ValueError(f"{array_path} or {ids_path} is damaged: {error}") from error
+    with array_path.open("rb") as file:
+        file.seek(vectors.offset + vectors.nbytes)
+        seal = _seal(ids)
+        if file.read(len(seal)) != seal:
+            raise ValueError(
+                f"the ids in {ids_path} do not belong to {array_path}: "
+                "one of the two was changed, or comes from another run"
+            )
+    return ids, vectors
+
+
+def _write_header(file: BinaryIO, shape: tuple[int, int]) -> None:
+    """Write the .npy header, which NumPy pads to 128 bytes for every matrix."""
+    file.seek(0)
+    np.lib.format.write_array_header_1_0(file, {"descr": _DTYPE, "fortran_order": False, "shape": shape})
+
+
+def _seal(ids: list[str]) -> bytes:
+    return b"gpuenc-ids-1" + hashlib.sha256(json.dumps(ids).encode()).digest()
