@@ -1,14 +1,19 @@
 """The boundary between users' arrays and the tensors that gpuenc computes with."""
 
 import warnings
-from typing import Any, TypeAlias
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
 Array: TypeAlias = Tensor | np.ndarray
 Device: TypeAlias = str | torch.device
+
+MAX_PINNED = 2**27  # bytes; torch keeps pinned buffers for reuse, so huge ones would stay locked
 
 
 def resolve_device(device: Device, data: Any = None) -> torch.device:
@@ -62,9 +67,37 @@ def share(data: Any) -> Tensor:
 def send(data: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Put an array on `device`. An upload does not wait for the work already queued there."""
     tensor = share(data)
-    # A pageable source is staged before the call returns; a pinned one could be overwritten in flight.
-    upload = device.type == "cuda" and not tensor.is_cuda and not tensor.is_pinned()
+    # Only a private pinned copy is safe in flight: the caller may overwrite memory that they pinned.
+    upload = (
+        device.type == "cuda" and tensor.is_cpu and tensor.nbytes <= MAX_PINNED and not tensor.is_pinned()
+    )
+    if upload:
+        tensor = tensor.contiguous().pin_memory()
     return tensor.to(device, non_blocking=upload).to(dtype or tensor.dtype)
+
+
+def download_ahead(batches: Iterable[tuple[T, Tensor]]) -> Iterator[tuple[T, Tensor]]:
+    """Bring tagged tensors to the host, each while the GPU already works on the next."""
+    in_flight: deque[tuple[T, Tensor, torch.Event]] = deque()
+
+    def arrived() -> tuple[T, Tensor]:
+        tag, copy, done = in_flight.popleft()
+        done.synchronize()
+        return tag, copy
+
+    for tag, tensor in batches:
+        if not tensor.is_cuda:
+            yield tag, tensor
+            continue
+        stream = torch.cuda.Stream(tensor.device)
+        stream.wait_stream(torch.cuda.current_stream(tensor.device))
+        with torch.cuda.stream(stream):
+            in_flight.append((tag, tensor.to("cpu", non_blocking=True), stream.record_event()))
+        tensor.record_stream(stream)
+        if len(in_flight) > 1:
+            yield arrived()
+    while in_flight:
+        yield arrived()
 
 
 def as_float(data: Any, device: torch.device | None = None) -> Tensor:
@@ -92,3 +125,16 @@ def first_nonfinite_row(rows: Tensor) -> int | None:
         return None
     bad = (~(rows.amax(dim=1).isfinite() & rows.amin(dim=1).isfinite())).nonzero()
     return int(bad[0]) if len(bad) else None
+
+
+def as_shaped(name: str, data: Any, shape: tuple[int, ...], rows: Tensor) -> Tensor:
+    """A finite parameter of a known shape, with the device and type of the `rows` that it goes with."""
+    tensor = share(data)
+    if tensor.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {shape} for descriptors of shape {tuple(rows.shape)}, "
+            f"not {tuple(tensor.shape)}"
+        )
+    if not tensor.isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinity")
+    return send(tensor, rows.device, rows.dtype).contiguous()

@@ -57,12 +57,16 @@ class Descriptors:
             return cls(values, offsets_of(lengths))
         places, counts = _stack(positions, "positions")
         if counts != lengths:
-            raise ValueError(f"the sets have {np.array(lengths)} rows, but their positions {np.array(counts)}")
+            raise ValueError(
+                f"the sets have {np.array(lengths)} rows, but their positions {np.array(counts)}"
+            )
         return cls(values, offsets_of(lengths), places)
 
     @classmethod
     def concatenate(cls, batches: Sequence[Descriptors]) -> Descriptors:
         """Join batches. Positions and scales are kept where every batch has them."""
+        if len(batches) == 1:
+            return batches[0]
 
         def joined(name: str) -> Any:
             parts = [getattr(batch, name) for batch in batches]
@@ -84,12 +88,24 @@ class Descriptors:
     def device(self) -> torch.device:
         return self.values.device
 
+    def empty_items(self) -> list[int]:
+        return (self.lengths == 0).nonzero()[:, 0].tolist()
+
+    def owner(self, row: int) -> int:
+        """The image that a row belongs to."""
+        return int(torch.searchsorted(self.offsets, row, right=True)) - 1
+
     def to(self, device: torch.device | str) -> Descriptors:
         return replace(self, values=send(self.values, torch.device(device)))
 
     def with_values(self, values: Tensor) -> Descriptors:
         """The same images and positions with other (N, any width) values."""
         return replace(self, values=values)
+
+    def take_rows(self, rows: Any, offsets: Tensor) -> Descriptors:
+        """These rows, with their positions and scales, shared out among images by new offsets."""
+        positions, scales = (None if part is None else part[rows] for part in (self.positions, self.scales))
+        return Descriptors(self.values[rows], offsets, positions, scales)
 
     def with_xy(self) -> Descriptors:
         """Append x − ½ and y − ½ to every descriptor."""
@@ -122,8 +138,7 @@ class Descriptors:
             rows = slice(starts[0], stops[-1])
         else:
             rows = np.repeat(starts - offsets.numpy()[:-1], stops - starts) + np.arange(int(offsets[-1]))
-        positions, scales = (None if part is None else part[rows] for part in (self.positions, self.scales))
-        return Descriptors(self.values[rows], offsets, positions, scales)
+        return self.take_rows(rows, offsets)
 
     def __repr__(self) -> str:
         rows, width = self.values.shape
@@ -149,7 +164,7 @@ def as_descriptors(sets: Any, device: torch.device | None = None) -> Descriptors
     if device is not None:
         sets = sets.to(device)
     if (row := first_nonfinite_row(sets.values)) is not None:
-        item = int(torch.searchsorted(sets.offsets, row, right=True)) - 1
+        item = sets.owner(row)
         raise ValueError(f"item {item} holds NaN or infinity, in its row {row - int(sets.offsets[item])}")
     return sets
 

@@ -1,0 +1,16 @@
+"""The primitives that every method is built from, and the only code that knows about back ends.
+
+Each is defined and documented by its torch body. Tensor arguments are contiguous, finite, and share
+one device and one floating-point type.
+"""
+
+from gpuenc.kernels.backends import Primitive
+from gpuenc.kernels.torch_bodies import moments, neighbors, projection, residuals, sift
+
+orientation_cells = Primitive(sift.orientation_cells, "numba", "triton")
+project = Primitive(projection.project, "numba", "triton")
+nearest = Primitive(neighbors.nearest, "numba", "triton")
+sum_residuals = Primitive(residuals.sum_residuals, "numba", "triton")
+mixture_moments = Primitive(moments.mixture_moments, "numba", "triton")
+mixture_densities = Primitive(moments.mixture_densities)
+smooth = Primitive(sift.smooth)

@@ -1,0 +1,105 @@
+"""The choice between a primitive's torch, Numba and Triton bodies."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, update_wrapper
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from gpuenc.parameters import check_choice
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+BACKENDS = ("torch", "numba", "triton")
+PRIMITIVES: list["Primitive"] = []
+_requested: ContextVar[str | None] = ContextVar("backend", default=None)
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run every primitive on "torch", "numba" or "triton" within the block, whatever GPUENC_BACKEND says.
+
+    A back end that cannot run on this machine is an error. The torch body still serves float64,
+    gradients, and any primitive that lacks the body asked for.
+    """
+    check_choice("the back end", name, BACKENDS)
+    devices = [torch.device("cpu"), *(torch.device("cuda", i) for i in range(torch.cuda.device_count()))]
+    if not any(_runs_on(name, device) for device in devices):
+        raise _cannot_run(name, "on this machine")
+    token = _requested.set(name)
+    try:
+        yield
+    finally:
+        _requested.reset(token)
+
+
+def describe(device: torch.device) -> dict[str, str]:
+    """The body that each primitive uses for float32 data on `device`."""
+    return {primitive.name: primitive.backend_on(device) for primitive in PRIMITIVES}
+
+
+class Primitive(Generic[P, R]):
+    """A torch body, which defines the result, with the back ends that have a faster one.
+
+    A fast body has the same module name, function name and signature, in `<backend>_bodies`. It is
+    imported on first use. The first argument is the tensor whose device and type decide.
+    """
+
+    def __init__(self, torch_body: Callable[P, R], *faster: str) -> None:
+        update_wrapper(self, torch_body)
+        self.name = torch_body.__name__
+        self.module = torch_body.__module__.rpartition(".")[2]
+        self.backends = ("torch", *faster)
+        PRIMITIVES.append(self)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        tensors = [argument for argument in (*args, *kwargs.values()) if isinstance(argument, Tensor)]
+        data = tensors[0]
+        backend = self.backend_on(data.device)
+        needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        if needs_gradient or data.dtype == torch.float64 or data.numel() == 0:
+            backend = "torch"
+        if backend == "triton" and data.is_cuda:
+            with torch.cuda.device(data.device):  # Triton launches on the current device, not the data's
+                return self.body(backend)(*args, **kwargs)
+        return self.body(backend)(*args, **kwargs)
+
+    def backend_on(self, device: torch.device) -> str:
+        backend = _requested.get() or os.environ.get("GPUENC_BACKEND")
+        if backend:
+            check_choice("GPUENC_BACKEND", backend, BACKENDS)
+            if not _runs_on(backend, device):
+                raise _cannot_run(backend, f"on device '{device}'")
+        else:
+            backend = next(name for name in ("numba", "triton", "torch") if _runs_on(name, device))
+        return backend if backend in self.backends else "torch"
+
+    def body(self, backend: str) -> Callable[..., Any]:
+        return getattr(import_module(f"gpuenc.kernels.{backend}_bodies.{self.module}"), self.name)
+
+
+@cache
+def _runs_on(backend: str, device: torch.device) -> bool:
+    if backend == "torch":
+        return True
+    if find_spec(backend) is None:
+        return False
+    if backend == "numba":
+        return device.type == "cpu"
+    if device.type == "cuda":
+        return torch.version.cuda is not None and torch.cuda.get_device_capability(device) >= (8, 0)
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _cannot_run(backend: str, where: str) -> RuntimeError:
+    needs = {"numba": "data on the CPU", "triton": "data on an NVIDIA GPU of compute capability 8.0 or more"}
+    return RuntimeError(
+        f"the {backend} back end cannot run {where}: it needs {backend}, and {needs[backend]}"
+    )

@@ -1,0 +1,1 @@
+"""The Numba bodies: the default for float32 on a CPU."""

@@ -1,0 +1,282 @@
+"""Mixture moments from only the posteriors that count: about 30 of 256 for SIFT.
+
+Rows go through in batches. Screening finds each row's likely components, their posteriors are
+computed exactly and filed by component, and then each component sums its own rows in registers.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuenc.kernels.layout import MIN_POSTERIOR, Moments, Segments
+from gpuenc.kernels.numba_bodies.product import BLOCK, copy_row, multiply
+from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, padded, row_order, run, spans, view
+from gpuenc.kernels.numba_bodies.screening import WORD, Screen, bound, quantize, reaching
+from gpuenc.kernels.numba_bodies.simd import (
+    LANES,
+    STEP,
+    item,
+    largest,
+    load,
+    lowest_bit,
+    maximum,
+    power_of_two,
+    rounded,
+    store,
+    total,
+    zeros,
+)
+
+BATCH = 7 * BLOCK
+STRIP = 5 * LANES  # dimensions whose two sums fit in registers
+
+
+class Mixture(NamedTuple):
+    """Rows are padded with zeros."""
+
+    means: np.ndarray
+    inverse_deviations: np.ndarray
+    log_peaks: np.ndarray  # weighted log-density at each mean
+    origin: np.ndarray  # (x − origin) * inverse_spread is the standardised row that the screen takes
+    inverse_spread: np.ndarray
+    reach: np.float32  # components further than this under a row's best log-density are ignored
+
+
+class Candidates(NamedTuple):
+    """One row's components that passed the screen."""
+
+    components: np.ndarray
+    scores: np.ndarray
+
+
+class Shares(NamedTuple):
+    """For each component, the rows of a batch with a posterior that counts."""
+
+    counts: np.ndarray
+    rows: np.ndarray
+    posteriors: np.ndarray
+
+
+def mixture_moments(
+    x: Tensor, segments: Segments, weights: Tensor, means: Tensor, variances: Tensor
+) -> Moments:
+    (K, D), offsets = means.shape, view(segments.offsets)
+    count, pieces = len(offsets) - 1, spans(len(x), smallest=2**22 // max(K * D, 2048) + 2 * BLOCK)
+    mixture, screen = _prepare(view(weights), view(means), view(variances))
+    # A span that starts inside a segment sums that part in a slot of its own, after those of the segments.
+    firsts = np.searchsorted(offsets, [start for start, _ in pieces], side="right") - 1
+    slots = count + len(pieces)
+    sums = np.zeros((slots, K), np.float32), np.zeros((slots, 2, K, D), np.float32), np.zeros(slots)
+    width = mixture.means.shape[1]
+    run(
+        _moments,
+        [(*piece, firsts[index], count + index) for index, piece in enumerate(pieces)],
+        *(view(x), offsets, row_order(segments, len(x)), mixture, screen, *sums),
+        scratch=lambda: (
+            blank(BATCH, width),
+            blank(2, width),
+            Candidates(blank(K + STEP, dtype=np.int32), blank(K + STEP)),
+            Shares(
+                blank(K, dtype=np.int32), np.empty((K, BATCH), np.int32), np.empty((K, BATCH), np.float32)
+            ),
+            *screen.scratch(len(screen.scales)),
+        ),
+    )
+    for index, (start, _) in enumerate(pieces):
+        if start > offsets[firsts[index]]:
+            for array in sums:
+                array[firsts[index]] += array[count + index]
+    return Moments(*(torch.from_numpy(array[:count]) for array in sums))
+
+
+def _prepare(weights: np.ndarray, means: np.ndarray, variances: np.ndarray) -> tuple[Mixture, Screen]:
+    origin = means.mean(axis=0)
+    centred, precisions = (means - origin).astype(np.float64), 1 / variances.astype(np.float64)
+    spread = np.sqrt((centred**2 + variances).mean(axis=0))
+    with np.errstate(divide="ignore"):
+        log_peaks = np.log(weights) + 0.5 * np.log(precisions / (2 * math.pi)).sum(axis=1)
+    linear = centred * precisions
+    coefficients = np.hstack([linear * spread, -0.5 * spread**2 * precisions])
+    screen = Screen.of(coefficients, log_peaks - 0.5 * (centred * linear).sum(axis=1))
+
+    def rows(array: np.ndarray) -> np.ndarray:
+        return padded(array.astype(np.float32), STEP if array.shape[-1] >= STRIP else STRIP + -STRIP % STEP)
+
+    # The ignored components hold at most 256 times MIN_POSTERIOR together, and about 10 times on SIFT.
+    reach = np.float32(math.log(max(1, len(means) / 256) / MIN_POSTERIOR) + 0.01)
+    tables = (
+        rows(means),
+        rows(np.sqrt(precisions)),
+        log_peaks.astype(np.float32),
+        rows(origin),
+        rows(1 / spread),
+    )
+    return Mixture(*tables, reach), screen
+
+
+@kernel
+def _moments(
+    start: int,
+    stop: int,
+    segment: int,
+    spare_slot: int,
+    x: np.ndarray,
+    offsets: np.ndarray,
+    order: np.ndarray,
+    mixture: Mixture,
+    screen: Screen,
+    mass: np.ndarray,
+    deviations: np.ndarray,
+    log_likelihood: np.ndarray,
+    rows: np.ndarray,
+    sums: np.ndarray,
+    candidates: Candidates,
+    shares: Shares,
+    features: np.ndarray,
+    block: np.ndarray,
+    lengths: np.ndarray,
+    products: np.ndarray,
+    bounds: np.ndarray,
+) -> None:
+    K, D = deviations.shape[2:]
+    place = start
+    while place < stop:
+        while offsets[segment + 1] <= place:
+            segment += 1
+        slot = segment if offsets[segment] >= start else spare_slot
+        batch = min(BATCH, stop - place, offsets[segment + 1] - place)
+        for first in range(0, batch, BLOCK):
+            count = min(BLOCK, batch - first)
+            for row in range(count):
+                copy_row(x, order[place + first + row], rows, first + row, D)
+                lengths[row] = _powers(rows, first + row, D, mixture, features)
+                quantize(screen, features, lengths[row], block, row)
+            multiply(block, count, screen.panels, products)
+            for row in range(count):
+                top = bound(screen, 0, K, products, row, lengths[row], bounds)
+                found = _find_candidates(rows, first + row, mixture, bounds, top, candidates)
+                log_likelihood[slot] += _file_posteriors(
+                    candidates, found, (first + row) * rows.shape[1], shares
+                )
+        for k in range(K):
+            if shares.counts[k]:
+                share = _sum_component(rows, mixture, k, shares, sums)
+                mass[slot, k] += share
+                for d in range(D):
+                    scale = item(mixture.inverse_deviations, k * rows.shape[1] + d)
+                    deviations[slot, 0, k, d] += sums[0, d] * scale
+                    deviations[slot, 1, k, d] += sums[1, d] * scale * scale - share
+        place += batch
+
+
+@helper
+def _powers(rows: np.ndarray, row: int, D: int, mixture: Mixture, features: np.ndarray) -> float:
+    """Write the standardised row, then its squares, and return the length of the two together."""
+    squares = zeros(rows, STEP)
+    for d in range((D - 1) // STEP * STEP, -1, -STEP):  # backwards, so that squares overwrite the padding
+        centred = load(rows, row * rows.shape[1] + d, STEP) - load(mixture.origin, d, STEP)
+        z = centred * load(mixture.inverse_spread, d, STEP)
+        square = z * z
+        store(features, d, z)
+        store(features, D + d, square)
+        squares += square * square + square
+    return np.sqrt(total(squares))
+
+
+@helper
+def _log_density(rows: np.ndarray, row: int, mixture: Mixture, k: int) -> float:
+    width, squares = rows.shape[1], zeros(rows, STEP)
+    for d in range(0, width, STEP):
+        difference = load(rows, row * width + d, STEP) - load(mixture.means, k * width + d, STEP)
+        z = difference * load(mixture.inverse_deviations, k * width + d, STEP)
+        squares += z * z
+    return item(mixture.log_peaks, k) - np.float32(0.5) * total(squares)
+
+
+@helper
+def _find_candidates(
+    rows: np.ndarray, row: int, mixture: Mixture, bounds: np.ndarray, top: float, candidates: Candidates
+) -> int:
+    """List the components within reach of the row's best, with exact log-densities, and count them."""
+    K, likeliest = len(mixture.means), 0
+    for word in range(0, K, WORD):
+        bits = reaching(bounds, word, K, top)
+        likeliest = word + lowest_bit(bits) if bits else likeliest
+    cutoff = min(top, _log_density(rows, row, mixture, likeliest) - mixture.reach)
+    found = 0
+    for word in range(0, K, WORD):
+        bits = reaching(bounds, word, K, cutoff)
+        while bits:
+            k = word + lowest_bit(bits)
+            bits &= bits - 1
+            store(candidates.components, found, k)
+            store(candidates.scores, found, _log_density(rows, row, mixture, k))
+            found += 1
+    return found
+
+
+@helper
+def _file_posteriors(candidates: Candidates, found: int, row_start: int, shares: Shares) -> float:
+    """Hand the row to each component whose posterior counts, and return the row's log-density."""
+    scores = candidates.scores
+    tops = zeros(scores, LANES) - np.inf
+    store(scores, found, tops)
+    for i in range(0, found, LANES):
+        tops = maximum(load(scores, i, LANES), tops)
+    top, sums = largest(tops), zeros(scores, LANES)
+    for i in range(0, found, LANES):
+        odds = _exp(load(scores, i, LANES) - top)
+        store(scores, i, odds)
+        sums += odds
+    inverse = np.float32(1) / total(sums)
+    for i in range(found):
+        k, q = item(candidates.components, i), item(scores, i) * inverse
+        count = item(shares.counts, k)
+        store(shares.rows, k * BATCH + count, row_start)
+        store(shares.posteriors, k * BATCH + count, q)
+        store(shares.counts, k, count + (q >= np.float32(MIN_POSTERIOR)))
+    return top - np.log(inverse)
+
+
+@helper
+def _exp(x: Any) -> Any:
+    """exp(x) for x <= 0, as 2ⁿ times a Taylor series; it levels off at 1e-26 to stay clear of subnormals."""
+    x = maximum(x, -60.0)
+    n = rounded(x * (1 / math.log(2)))
+    r = x - n * math.log(2)
+    series = (((r * (1 / 720) + 1 / 120) * r + 1 / 24) * r + 1 / 6) * r + 0.5
+    return ((series * r + 1) * r + 1) * power_of_two(n)
+
+
+@helper
+def _sum_component(rows: np.ndarray, mixture: Mixture, k: int, shares: Shares, sums: np.ndarray) -> float:
+    """Write Σ q (x − mean) and Σ q (x − mean)² to `sums`, empty the component's list, and return Σ q."""
+    width, means, share = rows.shape[1], mixture.means, np.float32(0)
+    for strip in range(0, width, STRIP):
+        d = min(strip, width - STRIP)  # the last strip may overlap the one before
+        s0 = s1 = s2 = s3 = s4 = (zeros(rows, LANES), zeros(rows, LANES))
+        share, mean = np.float32(0), k * width + d
+        for entry in range(k * BATCH, k * BATCH + shares.counts[k]):
+            q, row = item(shares.posteriors, entry), item(shares.rows, entry) + d
+            share += q
+            s0 = _add_powers(s0, q, rows, row, means, mean)
+            s1 = _add_powers(s1, q, rows, row + LANES, means, mean + LANES)
+            s2 = _add_powers(s2, q, rows, row + 2 * LANES, means, mean + 2 * LANES)
+            s3 = _add_powers(s3, q, rows, row + 3 * LANES, means, mean + 3 * LANES)
+            s4 = _add_powers(s4, q, rows, row + 4 * LANES, means, mean + 4 * LANES)
+        for first, second in (s0, s1, s2, s3, s4):
+            store(sums, d, first)
+            store(sums, width + d, second)
+            d += LANES
+    shares.counts[k] = 0
+    return share
+
+
+@helper
+def _add_powers(sums: Any, q: float, rows: np.ndarray, row: int, means: np.ndarray, mean: int) -> Any:
+    difference = load(rows, row, LANES) - load(means, mean, LANES)
+    weighted = difference * q
+    return sums[0] + weighted, sums[1] + weighted * difference

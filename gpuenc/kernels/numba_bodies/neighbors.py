@@ -1,0 +1,101 @@
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, copy_row, multiply
+from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, padded, run, spans, view
+from gpuenc.kernels.numba_bodies.screening import ROUNDING, WORD, Screen, bound, quantize, reaching
+from gpuenc.kernels.numba_bodies.simd import STEP, load, lowest_bit, store, total, zeros
+
+COLUMNS = 1024  # centres screened at a time
+
+
+def nearest(x: Tensor, centers: Tensor, k: int) -> Tensor:
+    indices = np.zeros((len(x), k), np.int64)
+    origin = view(centers).mean(axis=0)
+    centred = view(centers) - origin
+    screen = Screen.of(centred, -0.5 * np.einsum("kd,kd->k", centred, centred))
+    table = padded(view(centers), STEP)
+    run(
+        _nearest,
+        spans(len(x), smallest=2**23 // max(centers.numel(), 4096) + BLOCK),
+        *(view(x), padded(origin, STEP), table, screen, indices),
+        scratch=lambda: (blank(BLOCK, table.shape[1]), blank(BLOCK, k), *screen.scratch(COLUMNS)),
+    )
+    return torch.from_numpy(indices)
+
+
+@kernel
+def _nearest(
+    start: int,
+    stop: int,
+    x: np.ndarray,
+    origin: np.ndarray,
+    centers: np.ndarray,
+    screen: Screen,
+    indices: np.ndarray,
+    rows: np.ndarray,
+    distances: np.ndarray,
+    features: np.ndarray,
+    block: np.ndarray,
+    lengths: np.ndarray,
+    products: np.ndarray,
+    bounds: np.ndarray,
+) -> None:
+    last = indices.shape[1] - 1
+    for first in range(start, stop, BLOCK):
+        count = min(BLOCK, stop - first)
+        for row in range(count):
+            copy_row(x, first + row, rows, row, x.shape[1])
+            lengths[row] = _centre(rows, row, origin, features)
+            quantize(screen, features, lengths[row], block, row)
+            for place in range(last + 1):
+                distances[row, place] = np.inf
+
+        for column in range(0, len(centers), COLUMNS):
+            columns = min(COLUMNS, len(centers) - column)
+            multiply(block, count, screen.panels[column // WIDTH : (column + COLUMNS) // WIDTH], products)
+            for row in range(count):
+                top = bound(screen, column, columns, products, row, lengths[row], bounds)
+                square = lengths[row] * lengths[row] * np.float32(1 - ROUNDING)
+                # A lone neighbour is most likely the top bound: trying that first rules out the rest.
+                for sweep in range(min(last, 1), 2):
+                    for word in range(0, columns, WORD):
+                        cutoff = np.float32(0.5) * (square - distances[row, last])
+                        bits = reaching(bounds, word, columns, cutoff if sweep else top)
+                        while bits:
+                            center = word + lowest_bit(bits)
+                            bits &= bits - 1
+                            bounds[center] = -np.inf
+                            distance = _squared_distance(rows, row, centers, column + center)
+                            _insert(distances[row], indices[first + row], distance, column + center)
+
+
+@helper
+def _centre(rows: np.ndarray, row: int, origin: np.ndarray, features: np.ndarray) -> float:
+    squares = zeros(rows, STEP)
+    for d in range(0, len(origin), STEP):
+        centred = load(rows, row * len(origin) + d, STEP) - load(origin, d, STEP)
+        store(features, d, centred)
+        squares += centred * centred
+    return np.sqrt(total(squares))
+
+
+@helper
+def _squared_distance(rows: np.ndarray, row: int, centers: np.ndarray, center: int) -> float:
+    width, squares = rows.shape[1], zeros(rows, STEP)
+    for d in range(0, width, STEP):
+        difference = load(rows, row * width + d, STEP) - load(centers, center * width + d, STEP)
+        squares += difference * difference
+    return total(squares)
+
+
+@helper
+def _insert(distances: np.ndarray, indices: np.ndarray, distance: float, index: int) -> None:
+    """Keep the smallest distances in rising order; of equal ones, the first to come."""
+    place = len(distances) - 1
+    if distance < distances[place]:
+        while place > 0 and distance < distances[place - 1]:
+            distances[place], indices[place] = distances[place - 1], indices[place - 1]
+            place -= 1
+        distances[place], indices[place] = distance, index

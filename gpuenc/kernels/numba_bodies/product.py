@@ -1,0 +1,58 @@
+"""The matrix product for a block of rows that stays in cache.
+
+A BLAS would repack the matrix for every block, bring a second thread pool, and has no int16 product.
+"""
+
+import numpy as np
+
+from gpuenc.kernels.numba_bodies.runtime import aligned, helper, padded
+from gpuenc.kernels.numba_bodies.simd import LANES, STEP, item, load, multiply_add, prefetch, store, zeros
+
+BLOCK = 48  # rows in a block; a multiple of the six that share each load of the matrix
+WIDTH = 2 * LANES  # columns in a panel
+
+
+def pack(columns: np.ndarray) -> np.ndarray:
+    """Lay (M, depth) columns out as (panels, depth, WIDTH), the order in which `multiply` reads them."""
+    panels = padded(columns.T, WIDTH).reshape(columns.shape[1], -1, WIDTH)
+    return aligned(panels.transpose(1, 0, 2))
+
+
+@helper
+def copy_row(source: np.ndarray, row: int, target: np.ndarray, target_row: int, width: int) -> None:
+    """Copy the first `width` values of a row between matrices, either of which may lack padding."""
+    start, target_start, whole = row * source.shape[1], target_row * target.shape[1], width - width % STEP
+    for d in range(0, whole, STEP):
+        store(target, target_start + d, load(source, start + d, STEP))
+    for d in range(whole, width):
+        store(target, target_start + d, item(source, start + d))
+
+
+@helper
+def prefetch_row(matrix: np.ndarray, row: int) -> None:
+    for d in range(0, matrix.shape[1], STEP):
+        prefetch(matrix, row * matrix.shape[1] + d)
+
+
+@helper
+def multiply(block: np.ndarray, count: int, panels: np.ndarray, out: np.ndarray) -> None:
+    """Multiply the first `count` rows of `block`, rounded up to six, by the packed columns."""
+    depth, stride, out_stride = panels.shape[1], block.shape[1], out.shape[1]
+    for panel in range(len(panels)):
+        for row in range(0, count, 6):
+            s0 = s1 = s2 = s3 = s4 = s5 = zeros(out, WIDTH)
+            for d in range(depth):
+                columns, at = load(panels, (panel * depth + d) * WIDTH, WIDTH), row * stride + d
+                s0 = multiply_add(columns, item(block, at), s0)
+                s1 = multiply_add(columns, item(block, at + stride), s1)
+                s2 = multiply_add(columns, item(block, at + 2 * stride), s2)
+                s3 = multiply_add(columns, item(block, at + 3 * stride), s3)
+                s4 = multiply_add(columns, item(block, at + 4 * stride), s4)
+                s5 = multiply_add(columns, item(block, at + 5 * stride), s5)
+            at = row * out_stride + panel * WIDTH
+            store(out, at, s0)
+            store(out, at + out_stride, s1)
+            store(out, at + 2 * out_stride, s2)
+            store(out, at + 3 * out_stride, s3)
+            store(out, at + 4 * out_stride, s4)
+            store(out, at + 5 * out_stride, s5)

@@ -1,0 +1,107 @@
+"""Compiling serial functions, and running them on as many threads as torch uses.
+
+Numba's own `parallel=True` would change torch's thread count and kill forked DataLoader workers.
+"""
+
+import contextlib
+import math
+import os
+import zlib
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuenc.kernels.layout import Segments
+
+# Compiled code never allocates, so its arrays need no reference counts (_nrt).
+_OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "nsz"}, "no_cfunc_wrapper": True, "_nrt": False}
+_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "layout.py"]
+_REVISION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls. It releases the GIL, and is cached on disk where possible."""
+    function.__qualname__ += f"_{_REVISION:x}"  # Numba alone would miss changes to helpers in other files
+    compiled = numba.njit(function, nogil=True, **_OPTIONS)
+    with contextlib.suppress(RuntimeError):  # no folder is writable
+        compiled.enable_caching()
+    return compiled
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compile a function that only kernels call."""
+    return numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+
+
+def view(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().contiguous().numpy()
+
+
+def row_order(segments: Segments, rows: int) -> np.ndarray:
+    return np.arange(rows) if segments.order is None else view(segments.order)
+
+
+def blank(*shape: int, dtype: Any = np.float32, zeroed: bool = True) -> np.ndarray:
+    """An array that starts on a cache line, so that no vector load straddles two."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = (np.zeros if zeroed else np.empty)(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, offset=-memory.ctypes.data % 64)
+
+
+def aligned(array: np.ndarray) -> np.ndarray:
+    return padded(array, 1)
+
+
+def padded(array: np.ndarray, multiple: int, fill: float = 0) -> np.ndarray:
+    """An aligned copy whose last axis is extended to a multiple."""
+    width = array.shape[-1]
+    result = blank(*array.shape[:-1], width + -width % multiple, dtype=array.dtype)
+    result[..., :width], result[..., width:] = array, fill
+    return result
+
+
+def spans(count: int, smallest: int) -> list[tuple[int, int]]:
+    """Cut range(count) into a few (start, stop) pairs for each thread, none much under `smallest`."""
+    threads = torch.get_num_threads()
+    pieces = max(1, min(count // smallest, 4 * threads))
+    pieces -= pieces % threads if pieces > threads else 0
+    return list(pairwise(count * piece // pieces for piece in range(pieces + 1)))
+
+
+def run(
+    function: Callable[..., None],
+    tasks: Iterable[tuple[Any, ...]],
+    *shared: Any,
+    scratch: Callable[[], tuple[np.ndarray, ...]] = tuple,
+) -> None:
+    """Call `function(*task, *shared, *scratch())` for every task, with one scratch for each thread."""
+    queue = list(tasks)
+    remaining = iter(queue)
+
+    def drain() -> None:
+        private = scratch()
+        for task in remaining:
+            function(*task, *shared, *private)
+
+    threads = torch.get_num_threads()
+    others = [_pool(os.getpid(), threads).submit(drain) for _ in range(min(threads, len(queue)) - 1)]
+    try:
+        drain()
+    finally:
+        queue.clear()  # an interrupt stops the other threads after their current task
+    for other in others:
+        other.result()
+
+
+@cache
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """One pool for each process: a fork inherits the parent's pool without its threads."""
+    return ThreadPoolExecutor(threads - 1, thread_name_prefix="gpuenc")

@@ -1,0 +1,99 @@
+"""Upper bounds on the scores `features @ coefficients.T + constants`, from an int16 product.
+
+That product is twice as fast as one in float32. Only the few columns that the bounds cannot rule out
+are then computed exactly, from differences, so no expanded square ever reaches a result.
+
+Each row and column is scaled to length RADIUS and rounded. A rounding error is at most √F / 2 long, so
+by the Cauchy-Schwarz inequality a product of F terms is off by at most RADIUS √F + F / 4.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, pack
+from gpuenc.kernels.numba_bodies.runtime import blank, helper, padded
+from gpuenc.kernels.numba_bodies.simd import (
+    STEP,
+    bits_at_least,
+    int16_pairs,
+    largest,
+    load,
+    maximum,
+    store,
+    to_float,
+    zeros,
+)
+
+RADIUS = np.float32(32_000)
+WORD = 64  # columns whose marks fit one integer
+ROUNDING = 4e-6  # relative allowance for the float32 arithmetic around the product
+
+
+class Screen(NamedTuple):
+    panels: np.ndarray  # int16 pairs: feature d with feature d + F / 2
+    scales: np.ndarray
+    constants: np.ndarray  # −inf in the padding
+    error: np.float32
+
+    @classmethod
+    def of(cls, coefficients: np.ndarray, constants: np.ndarray) -> "Screen":
+        columns = padded(coefficients, 2)
+        count, depth = columns.shape
+        scales = np.sqrt(np.einsum("kd,kd->k", columns, columns)).clip(min=1e-30) / RADIUS
+        whole = np.rint(columns / scales[:, None]).astype(np.int16)
+        pairs = np.stack(np.hsplit(whole, 2), axis=2).view(np.int32).reshape(count, -1)
+        return cls(
+            pack(pairs),
+            padded(scales.astype(np.float32), WORD),
+            padded(
+                (constants + ROUNDING * np.abs(constants).clip(max=1e30)).astype(np.float32), WORD, -np.inf
+            ),
+            np.float32(RADIUS * math.sqrt(depth) + depth / 4 + ROUNDING * RADIUS**2),
+        )
+
+    def scratch(self, columns: int) -> tuple[np.ndarray, ...]:
+        """Features, their int16 block, its lengths, its products with so many columns, and one row's bounds."""
+        depth = self.panels.shape[1] + 2 * STEP
+        return (
+            blank(2 * depth),
+            blank(BLOCK, depth - depth % STEP, dtype=np.int32),
+            blank(BLOCK),
+            blank(
+                BLOCK, columns + WIDTH, dtype=np.int32
+            ),  # the odd stride spreads rows over the cache's sets
+            blank(columns),
+        )
+
+
+@helper
+def quantize(screen: Screen, features: np.ndarray, length: float, block: np.ndarray, row: int) -> None:
+    """Write `features`, whose Euclidean length is given, into a row of the int16 block."""
+    half, factor = screen.panels.shape[1], RADIUS / max(length, np.float32(1e-18))
+    for d in range(0, half, STEP):
+        pairs = int16_pairs(load(features, d, STEP) * factor, load(features, half + d, STEP) * factor)
+        store(block, row * block.shape[1] + d, pairs)
+
+
+@helper
+def bound(
+    screen: Screen, first: int, count: int, products: np.ndarray, row: int, length: float, bounds: np.ndarray
+) -> float:
+    """Turn a row of products with `count` columns, from `first` on, into bounds. Returns the largest."""
+    factor, top = max(length, np.float32(1e-18)) / RADIUS, zeros(bounds, STEP) - np.inf
+    for k in range(0, count, STEP):
+        product = to_float(load(products, row * products.shape[1] + k, STEP)) + screen.error
+        upper = product * factor * load(screen.scales, first + k, STEP) + load(
+            screen.constants, first + k, STEP
+        )
+        store(bounds, k, upper)
+        top = maximum(upper, top)
+    return largest(top)
+
+
+@helper
+def reaching(bounds: np.ndarray, first: int, count: int, cutoff: float) -> int:
+    """One bit for each of the WORD columns from `first` on that is under `count` and may reach `cutoff`."""
+    bits = bits_at_least(load(bounds, first, WORD), cutoff)
+    return bits if count - first >= WORD else bits & ((1 << (count - first)) - 1)

@@ -1,0 +1,76 @@
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from gpuenc.arrays import send
+from gpuenc.kernels.layout import MIN_POSTERIOR, Moments, Segments, work_list
+from gpuenc.chunks import add_rows, chunks
+
+MAX_TILE = 2048
+
+
+def mixture_moments(
+    x: Tensor, segments: Segments, weights: Tensor, means: Tensor, variances: Tensor
+) -> Moments:
+    """The posterior-weighted moments of each segment under a diagonal Gaussian mixture.
+
+    They are all that an EM step or a Fisher vector needs. Posteriors under MIN_POSTERIOR count as
+    zero, and the others are not renormalised.
+    """
+    count, (K, D) = len(segments.offsets) - 1, means.shape
+    moments = Moments(x.new_zeros(count, K), x.new_zeros(count, 2, K, D), x.new_zeros(count).double())
+    origin, coefficients, constants = _expand(weights, means, variances)
+    means, precisions = means - origin, 1 / variances.double()
+
+    owners, rows, present = _tiles(segments, len(x))
+    for tiles in chunks(len(owners), rows.shape[1] * max(K, 2 * D) + 2 * K * D, x.device):
+        powers = _powers(x[rows[tiles]] - origin)
+        log_joint = linear(powers, coefficients, constants)
+        q = log_joint.softmax(dim=2)
+        log_density = (log_joint.detach().amax(dim=2) - q.detach().amax(dim=2).log()) * present[tiles]
+        q = torch.where((q >= MIN_POSTERIOR) & present[tiles, :, None], q, 0)
+
+        mass = q.sum(dim=1)[..., None]
+        sum_x, sum_xx = (q.mT @ powers).split(D, dim=2)
+        first = sum_x - mass * means
+        second = sum_xx - means * (sum_x + first)
+        deviations = torch.stack([first * precisions.sqrt(), second * precisions - mass], dim=1)
+        for total, part in zip(moments, (mass[..., 0], deviations, log_density.sum(dim=1)), strict=True):
+            add_rows(total, owners[tiles], part.to(total.dtype))
+    return moments
+
+
+def mixture_densities(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor) -> Tensor:
+    """(N, K) logarithms of each component's weight times its density, in float64."""
+    origin, coefficients, constants = _expand(weights, means, variances)
+    return linear(_powers(x - origin), coefficients, constants)
+
+
+def _expand(weights: Tensor, means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """An origin, and the log-densities as an affine function of the `_powers` of x − origin."""
+    origin = means.detach().double().mean(dim=0)
+    means, precisions = means - origin, 1 / variances.double()
+    log_scales = (precisions / (2 * math.pi)).log() - means.square() * precisions
+    coefficients = torch.cat([means * precisions, -0.5 * precisions], dim=1)
+    return origin, coefficients, weights.double().log() + 0.5 * log_scales.sum(dim=1)
+
+
+def _powers(x: Tensor) -> Tensor:
+    return torch.cat([x, x.square()], dim=-1)
+
+
+def _tiles(segments: Segments, total: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Cut the segments into equal tiles, so that one batched product serves them all.
+
+    Returns each tile's segment, its (tiles, size) rows, and which of those are not padding.
+    """
+    device, lengths = segments.offsets.device, segments.lengths.numpy(force=True)
+    typical = max(1, math.ceil(total / max(1, (lengths > 0).sum())))
+    size = math.ceil(typical / math.ceil(typical / MAX_TILE))
+    owners, ranks = (send(column, device) for column in work_list(-(-lengths // size)))
+    places = (segments.offsets[owners] + ranks * size)[:, None] + torch.arange(size, device=device)
+    ends = segments.offsets[owners + 1, None]
+    rows = places.minimum(ends - 1)
+    return owners, rows if segments.order is None else segments.order[rows], places < ends

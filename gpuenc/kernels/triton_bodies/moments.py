@@ -1,0 +1,321 @@
+"""Mixture moments in three kernels, like attention with the components as queries.
+
+1. `_normalize` finds each row's log-density, and writes its features (z, z²) in float16 parts.
+2. `_accumulate` owns a tile of components and a piece of a segment. It finds their posteriors again
+   and keeps the sums in registers.
+3. `_finish` adds the pieces in order, and moves the sums to each component's own mean.
+
+That move would cancel every digit of a narrow component, such as the one that takes the descriptors
+of flat areas. So a row that belongs wholly to one component is written as (z − μ, z² − μ²) instead.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gpuenc.kernels import layout
+from gpuenc.kernels.layout import Moments, Segments
+from gpuenc.kernels.triton_bodies.mixture_table import tabulate
+from gpuenc.kernels.triton_bodies.product import (
+    DEPTH,
+    LOWEST,
+    centred,
+    dot,
+    extent,
+    products,
+    split,
+    store_parts,
+    tiling_for,
+    unit_for,
+)
+from gpuenc.kernels.triton_bodies.tiling import (
+    Tiling,
+    count_pieces,
+    locate_piece,
+    pieces_of,
+    power_of_two,
+    round_up,
+    rows_at,
+    shared_memory,
+)
+
+MIN_POSTERIOR = tl.constexpr(layout.MIN_POSTERIOR)
+LOG_2 = tl.constexpr(math.log(2))
+POSTERIOR_SCALE = tl.constexpr(16384.0)  # lifts the smallest posterior into float16's normal range
+SCRATCH_BYTES = 2**30
+PIECE = 1024
+
+
+class Plan(NamedTuple):
+    """`_accumulate` takes the features in windows of `head + tail`, each of which is a power of two."""
+
+    tiling: Tiling
+    head: int
+    tail: int
+    windows: int
+    keeps_scores: bool
+
+
+def plan_for(K: int, D: int, device: torch.device) -> Plan:
+    features, room = round_up(2 * D, DEPTH.value), shared_memory(device)
+    if features > (256 if room > 200_000 else 160):
+        # Every window would compute the same scores again, so they pass through the bounded scratch.
+        return Plan(Tiling(32, 64, 4, 2), 128, 0, triton.cdiv(features, 128), True)
+    head = power_of_two(features // 2 + 1, 32, 128)
+    tail = power_of_two(features - head, 32, 128) if features > head else 0
+    tilings = Tiling(64, 128, 8, 3), Tiling(32, 128, 8, 2), Tiling(32, 64, 4, 2)
+    fitting = (t for t in tilings if 4 * (head + tail) * (t.columns + t.stages * t.rows) + 8192 < room)
+    return Plan(next(t for t in fitting if t.columns <= max(K, 64)), head, tail, 1, False)
+
+
+def mixture_moments(
+    x: Tensor, segments: Segments, weights: Tensor, means: Tensor, variances: Tensor
+) -> Moments:
+    (K, D), N, count = means.shape, len(x), len(segments.offsets) - 1
+    plan, first_pass = plan_for(K, D, x.device), tiling_for(K, x.device)
+    columns, F = (
+        round_up(K, max(first_pass.columns, plan.tiling.columns)),
+        plan.windows * (plan.head + plan.tail),
+    )
+    origin, factors, table = tabulate(weights, means, variances, columns, F)
+    moments = Moments(
+        x.new_empty(count, K), x.new_empty(count, 2, K, D), x.new_empty(count, dtype=torch.float64)
+    )
+
+    chunk = max(PIECE, SCRATCH_BYTES // (4 * F + 4 * columns * plan.keeps_scores + 4 * columns * F // PIECE))
+    for start in range(0, N, chunk):
+        size = min(chunk, N - start)
+        offsets = segments.offsets if size == N else (segments.offsets - start).clamp(0, size)
+        room = size + plan.tiling.rows
+        features = x.new_empty(room, 2, F, dtype=torch.float16)
+        scores = x.new_empty(room, columns) if plan.keeps_scores else None
+        per_row = x.new_empty(room), x.new_empty(room), x.new_empty(room, dtype=torch.int32)
+        _normalize[(triton.cdiv(size, first_pass.rows),)](
+            *(x, segments.order, means, origin, factors, *table, features, scores, *per_row),
+            *(start, size, K, columns, D, F),
+            **first_pass.options,
+        )
+        pieces = count_pieces(count, size, PIECE)
+        per_piece = x.new_empty(pieces, columns, F), x.new_empty(pieces, columns, 2), x.new_empty(pieces)
+        _accumulate[(pieces * plan.windows * (columns // plan.tiling.columns),)](
+            *(offsets, *table, features, scores, *per_row, *per_piece),
+            *(count, columns, PIECE, F, plan.head, plan.tail),
+            **plan.tiling.options,
+        )
+        _finish[(count * triton.cdiv(K, 16), triton.cdiv(D, 32))](
+            *(offsets, means, variances, origin, factors, *per_piece, *moments),
+            *(int(start > 0), K, columns, PIECE, D, F),
+        )
+    return moments
+
+
+@triton.jit(do_not_specialize=["start", "size"])
+def _normalize(
+    x: tl.tensor,
+    order: tl.tensor,
+    means: tl.tensor,
+    origin: tl.tensor,
+    factors: tl.tensor,
+    parts: tl.tensor,
+    units: tl.tensor,
+    constants: tl.tensor,
+    features: tl.tensor,
+    kept_scores: tl.tensor,
+    log_densities: tl.tensor,
+    row_units: tl.tensor,
+    owners: tl.tensor,
+    start: tl.tensor,
+    size: tl.tensor,
+    K: tl.tensor,
+    columns: tl.tensor,
+    D: tl.constexpr,
+    F: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    place = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    live = place < size
+    rows = x + rows_at(order, start + tl.minimum(place, size - 1), live)[:, None] * D
+    largest, _ = extent(rows, origin, factors, D)
+    unit = unit_for(tl.maximum(largest * largest, K + 4.0))  # μ² is at most K
+
+    top = tl.full((ROWS,), LOWEST, tl.float32)
+    odds, owner = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.int32)
+    for first in range(0, columns, COLUMNS):
+        k = first + tl.arange(0, COLUMNS)
+        scores = products(rows, unit, origin, factors, parts, units, k, D, F, True)
+        scores += tl.load(constants + k)[None, :]
+        if kept_scores is not None:
+            tl.store(kept_scores + place[:, None] * columns + k[None, :], scores, live[:, None])
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        owner = tl.where(new_top > top, tl.max(tl.where(scores == new_top[:, None], k[None, :], 0), 1), owner)
+        odds = odds * tl.exp2(top - new_top) + tl.sum(tl.exp2(scores - new_top[:, None]), 1)
+        top = new_top
+    owned = odds < 1 + MIN_POSTERIOR
+    tl.store(log_densities + place, top + tl.log2(odds), live)
+    tl.store(row_units + place, unit, live)
+    tl.store(owners + place, tl.where(owned, owner, -1), live)
+
+    for first in tl.range(0, F // 2, 16, loop_unroll_factor=2):
+        d = first + tl.arange(0, 16)[None, :]
+        centre, factor = tl.load(origin + d, d < D, 0.0), tl.load(factors + d, d < D, 0.0)
+        pivot = tl.where(
+            owned[:, None], tl.load(means + owner[:, None] * D + d, owned[:, None] & (d < D), 0.0), centre
+        )
+        residual = (tl.load(rows + d, d < D, 0.0) - pivot) * factor
+        scaled = residual * (1 / unit)[:, None]
+        pairs = tl.interleave(scaled, scaled * (residual + 2 * (pivot - centre) * factor))
+        store_parts(
+            features + place[:, None] * (2 * F) + 2 * first + tl.arange(0, 32)[None, :],
+            pairs,
+            live[:, None],
+            F,
+        )
+
+
+@triton.jit
+def _load_parts(
+    rows: tl.tensor, live: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, F: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    pointers = rows[:, None] + first + tl.arange(0, WIDTH)[None, :]
+    return tl.load(pointers, live[:, None], 0.0), tl.load(pointers + F, live[:, None], 0.0)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _accumulate(
+    offsets: tl.tensor,
+    parts: tl.tensor,
+    units: tl.tensor,
+    constants: tl.tensor,
+    features: tl.tensor,
+    kept_scores: tl.tensor,
+    log_densities: tl.tensor,
+    row_units: tl.tensor,
+    owners: tl.tensor,
+    piece_sums: tl.tensor,
+    piece_masses: tl.tensor,
+    piece_likelihoods: tl.tensor,
+    count: tl.tensor,
+    columns: tl.tensor,
+    PIECE: tl.constexpr,
+    F: tl.constexpr,
+    HEAD: tl.constexpr,
+    TAIL: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    # The programs of one piece are neighbours, so they find its features in the cache.
+    tiles = columns // COLUMNS
+    sharers = tiles * (F // (HEAD + TAIL))
+    piece, role = (tl.program_id(0) // sharers).to(tl.int64), tl.program_id(0) % sharers
+    k, window = role % tiles * COLUMNS + tl.arange(0, COLUMNS), role // tiles * (HEAD + TAIL)
+    _, start, length = locate_piece(offsets, count, piece, PIECE)
+    if length <= 0:
+        return
+    every = tl.arange(0, PIECE)
+    piece_unit = tl.max(tl.load(row_units + start + every, every < length, 0.0))
+    if role == 0:
+        tl.store(
+            piece_likelihoods + piece, tl.sum(tl.load(log_densities + start + every, every < length, 0.0))
+        )
+
+    if kept_scores is None:
+        head_table = _load_parts(parts + k * (2 * F), k < columns, 0, HEAD, F)
+        if TAIL > 0:
+            tail_table = _load_parts(parts + k * (2 * F), k < columns, HEAD, TAIL, F)
+        unit, constant = tl.load(units + k)[:, None], tl.load(constants + k)[:, None]
+    head_sums, tail_sums = (
+        tl.zeros((COLUMNS, HEAD), tl.float32),
+        tl.zeros((COLUMNS, max(TAIL, 1)), tl.float32),
+    )
+    mass, shared_mass = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
+    for first in range(0, length, ROWS):
+        rank = first + tl.arange(0, ROWS)
+        place, live = start + rank, rank < length
+        row_unit, owner = (
+            tl.load(row_units + place, live, 0.0)[None, :],
+            tl.load(owners + place, live, columns),
+        )
+        log_density = tl.where(owner < 0, tl.load(log_densities + place, live), float("inf"))
+        head = _load_parts(features + place * (2 * F), live, window, HEAD, F)
+        if TAIL > 0:
+            tail = _load_parts(features + place * (2 * F), live, window + HEAD, TAIL, F)
+        if kept_scores is None:
+            scores = dot(*head_table, head[0].T, head[1].T, tl.zeros((COLUMNS, ROWS), tl.float32))
+            if TAIL > 0:
+                scores = dot(*tail_table, tail[0].T, tail[1].T, scores)
+            scores = scores * row_unit * unit + constant
+        else:
+            scores = tl.load(kept_scores + place[None, :] * columns + k[:, None], live[None, :], 0.0)
+        q = tl.exp2(tl.minimum(scores - log_density[None, :], 0.0))
+        q = tl.where(q >= MIN_POSTERIOR, q, 0.0)
+        shared_mass += tl.sum(q, 1)
+        q = tl.where(k[:, None] == owner[None, :], 1.0, q)
+        mass += tl.sum(q, 1)
+        posteriors = split(q * (row_unit * (POSTERIOR_SCALE / piece_unit)))
+        head_sums = dot(*posteriors, *head, head_sums)
+        if TAIL > 0:
+            tail_sums = dot(*posteriors, *tail, tail_sums)
+
+    target, scale = piece_sums + (piece * columns + k[:, None]) * F + window, piece_unit / POSTERIOR_SCALE
+    tl.store(target + tl.arange(0, HEAD)[None, :], head_sums * scale)
+    if TAIL > 0:
+        tl.store(target + HEAD + tl.arange(0, TAIL)[None, :], tail_sums * scale)
+    if window == 0:
+        tl.store(piece_masses + (piece * columns + k) * 2, mass)
+        tl.store(piece_masses + (piece * columns + k) * 2 + 1, shared_mass)
+
+
+@triton.jit
+def _put(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, add: tl.tensor) -> None:
+    tl.store(pointers, values + tl.load(pointers, mask & (add != 0), 0.0), mask)
+
+
+@triton.jit(do_not_specialize=["add"])
+def _finish(
+    offsets: tl.tensor,
+    means: tl.tensor,
+    variances: tl.tensor,
+    origin: tl.tensor,
+    factors: tl.tensor,
+    piece_sums: tl.tensor,
+    piece_masses: tl.tensor,
+    piece_likelihoods: tl.tensor,
+    masses: tl.tensor,
+    deviations: tl.tensor,
+    log_likelihoods: tl.tensor,
+    add: tl.tensor,
+    K: tl.tensor,
+    columns: tl.tensor,
+    PIECE: tl.constexpr,
+    D: tl.constexpr,
+    F: tl.constexpr,
+) -> None:
+    segment, tile = (tl.program_id(0) // tl.cdiv(K, 16)).to(tl.int64), tl.program_id(0) % tl.cdiv(K, 16)
+    k, first_d = tile * 16 + tl.arange(0, 16)[:, None], tl.program_id(1) * 32
+    d, f = first_d + tl.arange(0, 32)[None, :], 2 * first_d + tl.arange(0, 64)[None, :]
+    start, stop = pieces_of(offsets, segment, PIECE)
+    if (add != 0) & (start == stop):
+        return
+    sums, both_masses = tl.zeros((16, 64), tl.float32), tl.zeros((16, 2), tl.float32)
+    likelihood = tl.zeros((), tl.float64)
+    for piece in tl.range(start, stop, loop_unroll_factor=8):
+        sums += tl.load(piece_sums + (piece * columns + k) * F + f, f < F, 0.0)
+        both_masses += tl.load(piece_masses + (piece * columns + k) * 2 + tl.arange(0, 2)[None, :])
+        likelihood += tl.load(piece_likelihoods + piece)
+    sum_z, sum_zz = tl.split(sums.reshape(16, 32, 2))
+    mass, shared_mass = tl.split(both_masses.reshape(16, 1, 2))
+
+    mean = centred(means + tl.minimum(k, K - 1) * D, origin, factors, first_d, D, 32)
+    live, factor = (k < K) & (d < D), tl.load(factors + d, d < D, 1.0)
+    variance = tl.load(variances + k * D + d, live, 1.0) * factor * factor
+    first = sum_z - mean * shared_mass
+    target = deviations + (segment * 2 * K + k) * D + d
+    _put(target, first / tl.sqrt(variance), live, add)
+    _put(target + K * D, (sum_zz - mean * (sum_z + first)) / variance - mass, live, add)
+    _put(masses + segment * K + k, mass, (k < K) & (first_d == 0), add)
+    _put(log_likelihoods + segment, likelihood * LOG_2, (tile == 0) & (first_d == 0), add)

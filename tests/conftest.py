@@ -1,0 +1,51 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+# Triton reads this when it is first imported. With it, the kernels run on CPU tensors in NumPy.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def photograph():
+    """A real colour photograph, as 427 × 640 × 3 uint8."""
+    from sklearn.datasets import load_sample_image
+
+    return load_sample_image("china.jpg")
+
+
+@pytest.fixture(scope="session")
+def grey(photograph):
+    return (photograph @ np.array([0.299, 0.587, 0.114]) / 255).astype(np.float32)
+
+
+@pytest.fixture(scope="session")
+def vlfeat():
+    from benchmarks import vlfeat
+
+    if not vlfeat.available():
+        missing = pytest.fail if os.environ.get("GPUENC_REQUIRE_VLFEAT") else pytest.skip
+        missing("VLFeat is not installed (Debian: apt install libvlfeat1)")
+    return vlfeat

@@ -1,0 +1,188 @@
+"""Every body of every primitive against float64 loops."""
+
+import numpy as np
+import pytest
+import torch
+
+from gpuenc import kernels
+from gpuenc.kernels.layout import Segments, SiftFrames, SiftScale
+from tests import references
+from tests.references import SAME, distance, draw, random_mixture
+
+SHAPES = [
+    (1, 1),
+    (3, 3),
+    (257, 3),
+    (3, 1),
+    (256, 80),
+    (40, 82),
+    (20, 128),
+    (257, 130),
+    (3, 1536),
+    (5, 2560),
+    (4096, 16),
+]
+
+
+def segments_for(body, lengths, order=None):
+    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+    rows = np.split(np.arange(offsets[-1]) if order is None else order, offsets[1:-1])
+    return Segments(body.tensor(offsets), None if order is None else body.tensor(order)), rows
+
+
+def skip_slow_interpretation(body, K):
+    if body.interpreted and K > 1000:
+        pytest.skip("too slow in Triton's interpreter")
+
+
+def signed_root(values):
+    return np.sign(values) * np.sqrt(np.abs(values))
+
+
+def check_moments(body, x, lengths, mixture, order=None):
+    segments, groups = segments_for(body, lengths, order)
+    mass, deviations, likelihood = body(kernels.mixture_moments, x, segments, *mixture)
+    for index, rows in enumerate(groups):
+        expected = references.moments(x[rows], *mixture)
+        assert distance(mass[index], expected[0]) < SAME
+        assert distance(deviations[index], expected[1]) < SAME
+        # The Fisher vector's root magnifies the errors of small sums.
+        assert distance(signed_root(deviations[index]), signed_root(expected[1])) < SAME
+        assert likelihood[index] == pytest.approx(expected[2], rel=1e-3)
+
+
+class TestMixtureMoments:
+    @pytest.mark.parametrize(("K", "D"), SHAPES)
+    def test_any_shape(self, body, rng, K, D):
+        skip_slow_interpretation(body, K)
+        mixture = random_mixture(rng, K, D, spread=1 if D < 1000 else 5)
+        check_moments(body, draw(rng, mixture, 137), [5, 0, 1, 131, 0], mixture, rng.permutation(137))
+
+    def test_segments_longer_than_any_tile(self, body, rng):
+        mixture = random_mixture(rng, 7, 5)
+        check_moments(body, draw(rng, mixture, 7000), [0, 2500, 1, 1024, 3475], mixture)
+
+    def test_far_from_the_origin(self, body, rng):
+        weights, means, variances = random_mixture(rng, 40, 82)
+        mixture = weights, means + np.float32(1e4), variances
+        check_moments(body, draw(rng, mixture, 300), [300], mixture)
+
+    def test_narrow_component_that_takes_identical_rows(self, body, rng):
+        weights, means, variances = mixture = random_mixture(rng, 40, 82)
+        means[3], variances[3] = means[3] + 2, 1e-4
+        x = np.concatenate([draw(rng, mixture, 200), np.tile(means[3], (200, 1))])
+        check_moments(body, x, [300, 100], (weights, means, variances))
+
+    @pytest.mark.parametrize("far", [1e3, 1e6])
+    def test_outlier_among_ordinary_rows(self, body, rng, far):
+        mixture = random_mixture(rng, 40, 82)
+        x = draw(rng, mixture, 100)
+        x[7] = far
+        check_moments(body, x, [50, 50], mixture)
+
+    def test_component_without_weight_gets_nothing(self, body, rng):
+        weights, means, variances = mixture = random_mixture(rng, 7, 5)
+        x = draw(rng, mixture, 50)
+        weights[0] = 0
+        mass, deviations, _ = body(kernels.mixture_moments, x, segments_for(body, [50])[0], *mixture)
+        assert mass[0, 0] == 0
+        assert (
+            distance(deviations[0, :, 1:], references.moments(x, weights[1:], means[1:], variances[1:])[1])
+            < SAME
+        )
+
+    def test_repeats_bit_for_bit(self, body, rng):
+        mixture = random_mixture(rng, 7, 5)
+        arguments = draw(rng, mixture, 5000), segments_for(body, [5000])[0], *mixture
+        first, second = (body(kernels.mixture_moments, *arguments) for _ in range(2))
+        assert all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
+
+
+def check_nearest(body, x, centers, k):
+    indices, distances = body(kernels.nearest, x, centers, k), references.squared_distances(x, centers)
+    assert indices.dtype == np.int64
+    assert all(len(set(row)) == k for row in indices)
+    found = np.sort(np.take_along_axis(distances, indices, axis=1))
+    np.testing.assert_allclose(found, np.sort(distances)[:, :k], rtol=1e-5)
+
+
+class TestNearest:
+    @pytest.mark.parametrize(("K", "D"), SHAPES)
+    def test_any_shape(self, body, rng, K, D):
+        skip_slow_interpretation(body, K)
+        check_nearest(body, *(rng.normal(size=(n, D)).astype(np.float32) for n in (137, K)), 1)
+
+    @pytest.mark.parametrize(("K", "k"), [(5, 5), (300, 5), (300, 20), (1100, 40)])
+    def test_several_neighbors(self, body, rng, K, k):
+        skip_slow_interpretation(body, K)
+        check_nearest(body, *(rng.normal(size=(n, 16)).astype(np.float32) for n in (70, K)), k)
+
+    @pytest.mark.parametrize("k", [1, 5])
+    def test_centres_in_two_far_groups(self, body, rng, k):
+        x, centers = (rng.normal(size=(n, 16)) + rng.choice([0, 1e4], (n, 1)) for n in (20, 300))
+        check_nearest(body, x.astype(np.float32), centers.astype(np.float32), k)
+
+    @pytest.mark.parametrize("scale", [1e-8, 1e8])
+    def test_any_scale(self, body, rng, scale):
+        check_nearest(
+            body, *(np.float32(scale) * rng.normal(size=(n, 16)).astype(np.float32) for n in (70, 300)), 1
+        )
+
+    def test_repeated_centres(self, body, rng):
+        centers = rng.normal(size=(3, 16)).astype(np.float32).repeat(100, axis=0)
+        check_nearest(body, centers[::50], centers, 5)
+
+
+@pytest.mark.parametrize(("M", "D"), SHAPES[:-1])
+def test_project(body, rng, M, D):
+    x, origin, axes = (rng.normal(size=shape).astype(np.float32) for shape in ((137, D), D, (M, D)))
+    x, origin = x + np.float32(1e4), origin + np.float32(1e4)
+    assert distance(body(kernels.project, x, origin, axes), (x.astype(float) - origin) @ axes.T) < 1e-5
+
+
+@pytest.mark.parametrize("D", [1, 82, 300])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_sum_residuals(body, rng, D, shuffled):
+    x, centers = (rng.normal(1e4, size=(n, D)).astype(np.float32) for n in (1306, 3))
+    segments, groups = segments_for(body, [5, 0, 1, 1300, 0, 0], rng.permutation(1306) if shuffled else None)
+    expected = [(x[rows].astype(float) - centers[index % 3]).sum(axis=0) for index, rows in enumerate(groups)]
+    assert distance(body(kernels.sum_residuals, x, segments, centers), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("scales", "min_contrast", "root"),
+    [
+        ([(4, 4)], 0, False),
+        ([(3, 5)], 0, False),
+        ([(9, 2), (5, 1)], 0, True),
+        ([(4, 4, 6, 4 / 6), (4, 6, 3, 1), (4, 8, 0, 8 / 6)], 0.005, True),
+    ],
+)
+def test_orientation_cells(body, grey, scales, min_contrast, root):
+    images = [grey[200:247, 100:161], grey[:1, :1], grey[300:317, :90], grey[:8, :8], grey[20:60, 200:233]]
+    images += [
+        np.full((30, 26), 0.3, np.float32),
+        grey[:, 300:326].repeat(2, axis=0)[: 60 if body.interpreted else None],
+    ]
+    frames = SiftFrames(
+        np.array([image.shape for image in images]), tuple(SiftScale(*scale) for scale in scales)
+    )
+    pixels = np.concatenate([image.ravel() for image in images])
+    values, positions = body(kernels.orientation_cells, pixels, frames, min_contrast, root)
+    expected = [
+        references.dense_sift(image, *SiftScale(*scale), min_contrast, root)
+        for image in images
+        for scale in scales
+    ]
+    assert distance(values, np.concatenate([pair[0] for pair in expected])) < SAME
+    np.testing.assert_array_equal(
+        positions, np.concatenate([pair[1] for pair in expected]).astype(np.float32)
+    )
+
+
+def test_rows_are_grouped_by_key_in_their_own_order(device, rng):
+    for count in (5, 40_000):
+        keys = rng.integers(count - 1, size=3000)
+        offsets, order = Segments.by_key(torch.tensor(keys, device=device), count)
+        assert order.tolist() == sorted(range(3000), key=keys.__getitem__)
+        assert offsets.diff().tolist() == np.bincount(keys, minlength=count).tolist()
