@@ -1,0 +1,1 @@
+"""Models that are fitted on rows: PCA, k-means and Gaussian mixtures."""

@@ -1,0 +1,32 @@
+"""Rows' nearest centres, and the sums that k-means and its relatives take over them."""
+
+import torch
+from torch import Tensor
+
+from gpuenc import kernels
+from gpuenc.chunks import chunks
+
+
+def assign(x: Tensor, centers: Tensor) -> Tensor:
+    """(N,) index of each row's nearest centre."""
+    return kernels.nearest(x, centers, 1)[:, 0]
+
+
+def squared_distances(x: Tensor, centers: Tensor, labels: Tensor) -> Tensor:
+    """(N,) from each row to the centre that its label names."""
+    distances = x.new_empty(len(x))
+    for rows in chunks(len(x), x.shape[1], x.device):
+        distances[rows] = centers.index_select(0, labels[rows]).sub_(x[rows]).square_().sum(dim=1)
+    return distances
+
+
+def column_variances(x: Tensor) -> Tensor:
+    """(D,) variance of each column. Two passes in chunks beat `torch.var` along the first axis."""
+    mean = x.mean(dim=0)
+    parts = [(x[rows] - mean).square_().sum(dim=0) for rows in chunks(len(x), x.shape[1], x.device)]
+    return torch.stack(parts).sum(dim=0) / len(x)
+
+
+def check_enough_rows(rows: int, name: str, count: int) -> None:
+    if rows < count:
+        raise ValueError(f"{name}={count} needs at least {count} rows to fit on, but there are only {rows}")

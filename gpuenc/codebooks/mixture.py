@@ -1,0 +1,203 @@
+"""Diagonal Gaussian mixtures, fitted by expectation-maximisation."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+from sklearn.base import DensityMixin
+from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor
+
+from gpuenc import kernels
+from gpuenc.arrays import Device, as_shaped, like, send, share, to_numpy
+from gpuenc.chunks import chunks
+from gpuenc.codebooks.assignment import assign, check_enough_rows, column_variances
+from gpuenc.codebooks.kmeans import KMeans
+from gpuenc.estimator import Estimator
+from gpuenc.kernels.layout import Moments, Segments
+from gpuenc.parameters import check_integer, check_number
+
+KMEANS_STEPS = 20
+STARVED = 0.5  # rows' worth of posterior under which a component is restarted
+
+
+class Mixture(NamedTuple):
+    weights: Tensor  # (K,)
+    means: Tensor  # (K, D)
+    variances: Tensor  # (K, D)
+
+    @classmethod
+    def checked(cls, weights: Any, means: Any, variances: Any, rows: Tensor) -> "Mixture":
+        """A user's arrays, with the device and type of `rows`."""
+        shape = (share(weights).numel(), rows.shape[1])
+        mixture = cls(
+            as_shaped("weights", weights, shape[:1], rows),
+            as_shaped("means", means, shape, rows),
+            as_shaped("variances", variances, shape, rows),
+        )
+        lightest, heaviest = share(weights).double().aminmax() if shape[0] else (0, 0)
+        if lightest < 0 or heaviest <= 0 or share(variances).double().min() <= 0:
+            raise ValueError("variances must be above 0, and weights at least 0 and not all 0")
+        return mixture
+
+
+class GaussianMixture(DensityMixin, Estimator):
+    """A mixture of Gaussians with diagonal covariances, started by k-means.
+
+    A component that starves is restarted by splitting a heavy one.
+
+    Args:
+        tol: stop when a step changes the mean log-likelihood by less.
+        variance_floor: no variance falls under this fraction of the data's largest variance.
+        engine: the k-means engine for the start, "torch" or "faiss".
+        weights_init, means_init, precisions_init: a start of shapes (K,), (K, D) and (K, D). Whatever is
+            not given comes from the k-means cells, or from the cells around `means_init`.
+
+    Attributes:
+        weights_, means_, covariances_, lower_bound_, converged_, n_iter_: as in scikit-learn.
+    """
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        *,
+        max_iter: int = 100,
+        tol: float = 1e-3,
+        variance_floor: float = 1e-4,
+        engine: str = "torch",
+        weights_init: Any = None,
+        means_init: Any = None,
+        precisions_init: Any = None,
+        random_state: Any = None,
+        device: Device = "auto",
+    ) -> None:
+        self.n_components = n_components
+        self.max_iter = max_iter
+        self.tol = tol
+        self.variance_floor = variance_floor
+        self.engine = engine
+        self.weights_init = weights_init
+        self.means_init = means_init
+        self.precisions_init = precisions_init
+        self.random_state = random_state
+        self.device = device
+
+    def check_parameters(self) -> None:
+        check_integer("n_components", self.n_components)
+        check_integer("max_iter", self.max_iter)
+        check_number("tol", self.tol, allow_zero=True)
+        check_number("variance_floor", self.variance_floor)
+        self._kmeans(self.device).check_parameters()
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        x = self._rows_to_fit(X).detach()
+        check_enough_rows(len(x), "n_components", self.n_components)
+        floor = self.variance_floor * (float(column_variances(x).max()) or 1)
+        mixture, whole, likelihood = self._start(x, floor), Segments.whole(x), -torch.inf
+        for self.n_iter_ in range(1, self.max_iter + 1):  # noqa: B020
+            moments = kernels.mixture_moments(x, whole, *mixture)
+            mixture = _maximize(mixture, moments, floor)
+            total, lightest = torch.stack([moments.log_likelihood[0], moments.mass.min()]).tolist()
+            change, likelihood = total / len(x) - likelihood, total / len(x)
+            last = self.n_iter_ == self.max_iter
+            restarted = lightest < STARVED and not last and _restart_starved(mixture, moments.mass[0], floor)
+            self.converged_ = abs(change) < self.tol and not restarted
+            if self.converged_:
+                break
+
+        self.weights_, self.means_, self.covariances_ = map(to_numpy, mixture)
+        self.lower_bound_, self.n_features_in_ = likelihood, x.shape[1]
+        if lightest < STARVED:
+            empty = int((moments.mass < STARVED).sum())
+            message = f"{empty} of {self.n_components} components stay empty: the data may have too few distinct rows"
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return self
+
+    def predict(self, X: Any) -> Any:
+        """(N,) index of each row's likeliest component."""
+        return self._from_densities(X, lambda densities: densities.argmax(dim=1))
+
+    def predict_proba(self, X: Any) -> Any:
+        """(N, K) posteriors."""
+        return self._from_densities(X, lambda densities: densities.softmax(dim=1))
+
+    def score_samples(self, X: Any) -> Any:
+        """(N,) log-densities."""
+        return self._from_densities(X, lambda densities: densities.logsumexp(dim=1))
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean log-density."""
+        x = self._rows_to_apply(X)
+        moments = kernels.mixture_moments(x, Segments.whole(x), *self.mixture_for(x))
+        return float(moments.log_likelihood[0] / len(x))
+
+    def mixture_for(self, x: Tensor) -> Mixture:
+        """The fitted arrays, with the device and type of `x`."""
+        return Mixture(*(send(a, x.device, x.dtype) for a in (self.weights_, self.means_, self.covariances_)))
+
+    def _from_densities(self, X: Any, reduce: Callable[[Tensor], Tensor]) -> Any:
+        x = self._rows_to_apply(X)
+        mixture = self.mixture_for(x)
+        pieces = chunks(max(len(x), 1), max(mixture.means.shape), x.device)
+        return like(torch.cat([reduce(kernels.mixture_densities(x[rows], *mixture)) for rows in pieces]), X)
+
+    def _kmeans(self, device: Device) -> KMeans:
+        return KMeans(
+            self.n_components,
+            max_iter=KMEANS_STEPS,
+            engine=self.engine,
+            random_state=self.random_state,
+            device=device,
+        )
+
+    def _start(self, x: Tensor, floor: float) -> Mixture:
+        shape = (self.n_components, x.shape[1])
+        if self.means_init is not None:
+            means = as_shaped("means_init", self.means_init, shape, x).detach()
+        else:
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # `fit` has its own
+                means = send(self._kmeans(x.device).fit(x).cluster_centers_, x.device)
+        if self.weights_init is None or self.precisions_init is None:
+            weights, variances = _describe_cells(x, means, floor)
+        if self.weights_init is not None:
+            weights = as_shaped("weights_init", self.weights_init, shape[:1], x).detach()
+        if self.precisions_init is not None:
+            variances = 1 / as_shaped("precisions_init", self.precisions_init, shape, x).detach()
+        return Mixture.checked(weights, means, variances, x)
+
+
+def _describe_cells(x: Tensor, means: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+    """The share of the rows that lie nearest to each mean, and their variances around it."""
+    labels = assign(x, means)
+    cells = Segments.by_key(labels, len(means))
+    squares = kernels.sum_residuals(
+        means.index_select(0, labels).sub_(x).square_(), cells, torch.zeros_like(means)
+    )
+    return cells.lengths.to(x.dtype) / len(x), (squares / cells.lengths.clamp(min=1)[:, None]).clamp(
+        min=floor
+    )
+
+
+def _maximize(mixture: Mixture, moments: Moments, floor: float) -> Mixture:
+    """The M step, from moments that are measured in each component's old means and deviations."""
+    mass = moments.mass[0].clamp(min=1e-10)
+    shift, growth = moments.deviations[0] / mass[:, None]
+    means = mixture.means.addcmul(mixture.variances.sqrt(), shift)
+    variances = mixture.variances.addcmul(mixture.variances, growth.addcmul(shift, shift, value=-1))
+    return Mixture(mass / mass.sum(), means, variances.clamp_(min=floor))
+
+
+def _restart_starved(mixture: Mixture, mass: Tensor, floor: float) -> bool:
+    """Give each starved component half of a heavy one, in place. Returns whether any could be split."""
+    weights, means, variances = mixture
+    widest, axes = variances.max(dim=1)
+    splittable = (widest > floor) & (mass >= 4)
+    donors = (mass * splittable).argsort(descending=True, stable=True)[: int(splittable.sum())]
+    starved = (mass < STARVED).nonzero()[: len(donors), 0]
+    donors = donors[: len(starved)]
+    step = torch.zeros_like(means[donors]).scatter_(1, axes[donors, None], widest[donors, None].sqrt() / 2)
+    means[starved], means[donors] = means[donors] + step, means[donors] - step
+    variances[starved] = variances[donors] = (variances[donors] - step.square()).clamp(min=floor)
+    weights[starved] = weights[donors] = (weights[starved] + weights[donors]) / 2
+    return len(starved) > 0

@@ -1,0 +1,106 @@
+"""Principal component analysis."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import TransformerMixin
+from torch import Tensor
+
+from gpuenc import kernels
+from gpuenc.arrays import Device, like, send, to_numpy
+from gpuenc.chunks import chunks
+from gpuenc.estimator import Estimator
+from gpuenc.parameters import check_flags, check_integer, check_number
+
+NULL_VARIANCE = 1e-10  # relative to the largest; below it a direction holds only rounding noise
+
+
+class PCA(TransformerMixin, Estimator):
+    """Project rows onto their directions of largest variance.
+
+    Args:
+        n_components: directions to keep; None keeps as many as the data has.
+        whiten: scale each direction to unit variance. A direction without variance gives zeros.
+        regularization: this fraction of the largest variance is added to each before whitening.
+
+    Attributes:
+        mean_: (D,), in float64.
+        components_: (n_components, D) unit axes, each with its largest entry positive.
+        explained_variance_, explained_variance_ratio_: (n_components,).
+    """
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        whiten: bool = False,
+        regularization: float = 0.0,
+        device: Device = "auto",
+    ) -> None:
+        self.n_components = n_components
+        self.whiten = whiten
+        self.regularization = regularization
+        self.device = device
+
+    def check_parameters(self) -> None:
+        if self.n_components is not None:
+            check_integer("n_components", self.n_components)
+        check_number("regularization", self.regularization, allow_zero=True)
+        check_flags(whiten=self.whiten)
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        x = self._rows_to_fit(X).detach()
+        (N, D), count = x.shape, self.n_components or min(x.shape)
+        if not 0 < count <= min(N, D):
+            raise ValueError(f"PCA cannot find {count} components in {N} rows of width {D}")
+        mean = x.sum(dim=0, dtype=torch.float64) / N
+        scatter, axes = _tall_axes(x, mean, count) if N >= D else _wide_axes(x, mean, count)
+        axes *= axes.gather(1, axes.abs().argmax(dim=1, keepdim=True)).sign()
+        variances = to_numpy(scatter).clip(min=0) / max(N - 1, 1)
+
+        self.mean_, self.components_ = to_numpy(mean), to_numpy(axes.to(x.dtype).contiguous())
+        self.explained_variance_ = variances[:count]
+        self.explained_variance_ratio_ = variances[:count] / (variances.sum() or 1)
+        self.n_components_, self.n_features_in_ = count, D
+        return self
+
+    def transform(self, X: Any) -> Any:
+        return like(self.project(self._rows_to_apply(X)), X)
+
+    def project(self, x: Tensor) -> Tensor:
+        """`transform` for checked rows, on their own device."""
+        axes, variances = self.components_, self.explained_variance_
+        if self.whiten:
+            real = variances > NULL_VARIANCE * variances[0]
+            deviations = np.sqrt(np.where(real, variances + self.regularization * variances[0], np.inf))
+            axes = axes / deviations[:, None]
+        origin = self.mean_.astype(np.float64 if x.dtype == torch.float64 else np.float32)
+        coordinates = kernels.project(x, send(origin, x.device), send(axes, x.device, x.dtype))
+        rounding = origin - self.mean_
+        if rounding @ rounding > 1e-10 * variances[-1]:  # only for data far from zero
+            coordinates += send(axes @ rounding, x.device, x.dtype)
+        return coordinates
+
+
+def _tall_axes(x: Tensor, mean: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """All eigenvalues of the scatter matrix, largest first, and its first `count` axes."""
+    scatter = mean.new_zeros(x.shape[1], x.shape[1])
+    for rows in chunks(len(x), min(x.shape[1], 1024), x.device):
+        centred = x[rows] - mean
+        scatter.addmm_(centred.T, centred)
+    values, vectors = torch.linalg.eigh(scatter)
+    return values.flip(0), vectors.flip(1).T[:count]
+
+
+def _wide_axes(x: Tensor, mean: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The same from the N × N Gram matrix, which shares the scatter matrix's eigenvalues."""
+    strips = chunks(x.shape[1], min(len(x), 1024), x.device)
+    gram = mean.new_zeros(len(x), len(x))
+    for columns in strips:
+        centred = x[:, columns] - mean[columns]
+        gram.addmm_(centred, centred.T)
+    values, vectors = torch.linalg.eigh(gram)
+    mixes = vectors.flip(1)[:, :count]
+    axes = torch.cat([(x[:, columns] - mean[columns]).T @ mixes for columns in strips])
+    return values.flip(0), torch.linalg.qr(axes).Q.T  # QR also completes the axes that have no variance

@@ -1,0 +1,56 @@
+"""Greedy k-means++ (Arthur and Vassilvitskii, 2007), in a few passes over the data.
+
+The plain algorithm reads all rows for every centre. Here a round draws a pool of rows in proportion
+to their squared distances, picks centres within that pool, and only then updates every row. Weighting
+the pool by how far each distance has since fallen keeps the draws true to the current distances.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuenc.arrays import send, to_numpy
+from gpuenc.codebooks.assignment import assign, squared_distances
+
+POOL = 1024
+PICKS = POOL // 8  # at most, in one round
+SPENT = 0.25  # a pool that has less of its weight left no longer stands for the data
+
+
+def kmeans_plus_plus(x: Tensor, count: int, rng: np.random.Generator) -> Tensor:
+    """(count, D) rows of `x`. They repeat only when `x` has too few distinct rows."""
+    chosen = latest = [int(rng.integers(len(x)))]
+    distances, trials = np.full(len(x), np.inf), 2 + int(math.log(count))
+    while len(chosen) < count:
+        centers = x[latest]
+        np.minimum(distances, to_numpy(squared_distances(x, centers, assign(x, centers))), out=distances)
+        if not distances.any():
+            return x[chosen + chosen[:1] * (count - len(chosen))]
+        pool = _draw(distances, POOL, rng)
+        picks = _pick(x[send(pool, x.device)], distances[pool], min(PICKS, count - len(chosen)), trials, rng)
+        latest = pool[picks].tolist()
+        chosen = chosen + latest
+    return x[chosen]
+
+
+def _pick(
+    pool: Tensor, distances: np.ndarray, limit: int, trials: int, rng: np.random.Generator
+) -> list[int]:
+    """Places in the pool, each the one of a few draws that lowers the total squared distance most."""
+    centred = pool.double() - pool.double().mean(dim=0)
+    shares = to_numpy(torch.cdist(centred, centred).square_()) / distances
+    weights, picks = np.ones(len(pool)), list[int]()
+    while len(picks) < limit and weights.mean() > SPENT:
+        candidates = _draw(weights, trials, rng)
+        outcomes = np.minimum(weights, shares[candidates])
+        best = outcomes.sum(axis=1).argmin()
+        weights = outcomes[best]
+        picks.append(candidates[best])
+    return picks
+
+
+def _draw(weights: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
+    totals = weights.cumsum()
+    return totals.searchsorted(rng.random(size) * totals[-1], side="right")
