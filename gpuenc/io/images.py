@@ -134,6 +134,11 @@ def _checked(array: np.ndarray) -> np.ndarray:
         )
     array = array.astype(np.float32, copy=False)
     low, high = array.min(), array.max()
+    check_float_range(low, high)
+    return array.clip(0, 1) if low < 0 or high > 1 else array
+
+
+def check_float_range(low: float, high: float) -> None:
     if not np.isfinite([low, high]).all():
         raise ValueError("the pixels hold NaN or infinity")
     if low < -_FLOAT_SLACK or high > 1 + _FLOAT_SLACK:
@@ -141,7 +146,6 @@ def _checked(array: np.ndarray) -> np.ndarray:
             f"float pixels must lie in [0, 1], but these run from {low:g} to {high:g}; "
             "divide values in 0..255 by 255"
         )
-    return array.clip(0, 1) if low < 0 or high > 1 else array
 
 
 def _size_of(pixels: np.ndarray) -> Size:
@@ -167,13 +171,13 @@ def _render(pixels: np.ndarray, size: Size, grey: bool) -> np.ndarray:
         alpha = planes.pop()
         planes = [plane * alpha + (1 - alpha) for plane in planes]
     if grey and len(planes) == 3:
-        planes = [_luma(*planes)]
+        planes = [luma(*planes)]
     if resize:
         planes = [_resized(plane, size) for plane in planes]
     return planes[0] if len(planes) == 1 else np.stack(planes, axis=2)
 
 
-def _luma(red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> np.ndarray:
+def luma(red: Any, green: Any, blue: Any) -> Any:
     """0.299 R + 0.587 G + 0.114 B, arranged so that a grey pixel keeps its exact value."""
     return green + 0.299 * (red - green) + 0.114 * (blue - green)
 

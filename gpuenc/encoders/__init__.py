@@ -1,0 +1,1 @@
+"""Sets of descriptors to fixed-length vectors, one file a method."""

@@ -1,0 +1,89 @@
+"""What every encoder shares."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import TransformerMixin
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from gpuenc.arrays import like, resolve_device, send
+from gpuenc.chunks import batch_budget
+from gpuenc.descriptors import Descriptors, as_descriptors
+from gpuenc.encoders.regions import Pyramid, Regions
+from gpuenc.estimator import Estimator
+from gpuenc.parameters import check_integer
+from gpuenc.sampling import sample_rows, draw_seed
+
+
+class Encoder(TransformerMixin, Estimator):
+    """Learns a codebook from a sample of rows, and turns each set of descriptors into one vector.
+
+    Sets are `Descriptors`, a list of (N_i, D) matrices, or a (B, N, D) array.
+    """
+
+    pyramid: Pyramid
+    n_samples: int
+    random_state: Any
+
+    def _fit_codebook(self, rows: Tensor, seed: int) -> None:
+        raise NotImplementedError
+
+    def encode(self, sets: Descriptors) -> Tensor:
+        """`transform` for one checked batch, on its own device."""
+        raise NotImplementedError
+
+    @property
+    def region_dimension(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def regions(self) -> Regions:
+        return Regions.of(self.pyramid)
+
+    @property
+    def dimension(self) -> int:
+        """The length of a vector."""
+        check_is_fitted(self)
+        return self.regions.count * self.region_dimension
+
+    @property
+    def footprint(self) -> int:
+        """About how many values it takes to encode one set, apart from its rows."""
+        return 2 * (self.regions.cells * self.region_dimension + self.dimension)
+
+    def check_parameters(self) -> None:
+        check_integer("n_samples", self.n_samples)
+        Regions.of(self.pyramid)
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        self.check_parameters()
+        sets = as_descriptors(X)
+        self.regions.check(sets)
+        rng = np.random.default_rng(draw_seed(self.random_state))
+        rows = send(sample_rows(sets.values.detach(), self.n_samples, rng), resolve_device(self.device, sets))
+        self._fit_codebook(rows, int(rng.integers(2**31)))
+        self.n_features_in_ = rows.shape[1]
+        return self
+
+    def transform(self, X: Any) -> Any:
+        """(B, dimension) vectors. An empty set gives zeros."""
+        check_is_fitted(self)
+        self.check_parameters()
+        sets = as_descriptors(X)
+        if sets.values.shape[1] != self.n_features_in_:
+            raise ValueError(
+                f"the descriptors have shape {tuple(sets.values.shape)}, "
+                f"but the encoder was fitted on shape (N, {self.n_features_in_})"
+            )
+        self.regions.check(sets)
+        device = resolve_device(self.device, sets)
+        costs = sets.offsets.numpy()[:-1] * self.n_features_in_ + np.arange(len(sets)) * self.footprint
+        starts = np.flatnonzero(np.diff(costs // batch_budget(device), prepend=-1)).tolist()
+        if len(starts) <= 1:
+            return like(self.encode(sets.to(device)), X)
+        vectors = torch.empty(len(sets), self.dimension, dtype=sets.values.dtype, device=sets.device)
+        for start, stop in zip(starts, [*starts[1:], len(sets)], strict=True):
+            vectors[start:stop] = self.encode(sets[start:stop].to(device))
+        return like(vectors, X)

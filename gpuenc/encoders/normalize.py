@@ -1,0 +1,29 @@
+"""The normalisations that all encoders share. Zeros stay zeros, with a derivative of zero."""
+
+import torch
+from torch import Tensor
+
+
+def signed_power(values: Tensor, power: float) -> Tensor:
+    """sign(v) |v|^power."""
+    if power == 1:
+        return values
+    if values.requires_grad:
+        return values.sign() * values.abs().masked_fill(values == 0, 1).pow(power)
+    return values.abs().pow_(power).copysign_(values)
+
+
+def unit_blocks(blocks: Tensor) -> Tensor:
+    """Scale each block of (B, blocks, F) to unit length, and then each whole vector. Returns (B, blocks × F)."""
+    lengths = torch.linalg.vector_norm(blocks, dim=2, keepdim=True)
+    filled = (lengths > 0).sum(dim=1, keepdim=True).to(blocks.dtype)
+    return scaled(blocks, reciprocal(lengths * filled.sqrt())).flatten(1)
+
+
+def reciprocal(values: Tensor) -> Tensor:
+    return (values > 0) / values.masked_fill(values == 0, 1)
+
+
+def scaled(values: Tensor, factors: Tensor) -> Tensor:
+    """`values * factors`, overwriting `values` unless gradients need them: vectors are large."""
+    return values * factors if values.requires_grad or factors.requires_grad else values.mul_(factors)

@@ -1,0 +1,94 @@
+"""Users' images as one flat array of pixels on a device."""
+
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from gpuenc.arrays import Array, as_float, send, to_numpy
+from gpuenc.errors import ItemError, SmallImageWarning
+from gpuenc.io.images import as_picture, check_float_range, luma
+
+WHITE = {torch.uint8: 255, torch.uint16: 65535}
+
+
+def as_items(images: Any) -> Sequence[Any]:
+    """The items of a collection, refusing a lone picture, whose rows or letters would pass for items."""
+    if isinstance(images, str | os.PathLike | Image.Image):
+        raise TypeError(f"expected a list of images, not the single item {images!r}; pass it as [item]")
+    if isinstance(images, np.ndarray | Tensor) and (
+        images.ndim == 2 or (images.ndim == 3 and images.shape[2] in (1, 3, 4))
+    ):
+        raise ValueError(
+            f"expected several images, not one of shape {tuple(images.shape)}; pass it as [image]"
+        )
+    return list(images)
+
+
+def name_of(item: Any, index: int) -> str:
+    return os.fspath(item) if isinstance(item, str | os.PathLike) else f"item {index}"
+
+
+def prepare(item: Any, index: int, grey: bool, max_side: int | None = None) -> Array:
+    """An H×W or H×W×3 picture. A tensor that needs no scaling stays on its device."""
+    try:
+        if not isinstance(item, Tensor):
+            return as_picture(item, max_side=max_side, grey=grey)
+        if item.ndim == 3 and item.shape[0] in (1, 3) and item.shape[2] > 4:
+            item = item.movedim(0, 2).squeeze(2)
+        plain = item.ndim >= 2 and item.shape[2:] in ((), (3,)) and item.numel() > 0
+        small = plain and (max_side is None or max(item.shape[:2]) <= max_side)
+        if small and (item.dtype == torch.uint8 or item.is_floating_point()):
+            return item
+        return as_picture(
+            to_numpy(as_float(item) if item.is_floating_point() else item), max_side=max_side, grey=grey
+        )
+    except ItemError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise ItemError(name_of(item, index), str(error)) from error
+
+
+def pack(
+    pictures: Sequence[Array], indices: Sequence[int], device: torch.device, grey: bool
+) -> tuple[Tensor, np.ndarray]:
+    """All pixels in [0, 1], as (P,) if `grey` or else (P, 3), and the (B, 2) heights and widths."""
+    sizes = np.array([picture.shape[:2] for picture in pictures], np.int64).reshape(-1, 2)
+    if len({(type(picture), picture.dtype, picture.ndim, picture.device) for picture in pictures}) != 1:
+        parts = [pack([p], [index], device, grey)[0] for p, index in zip(pictures, indices, strict=True)]
+        return torch.cat(parts or [torch.empty((0,) if grey else (0, 3), device=device)]), sizes
+
+    flat: list[Any] = [picture.reshape(-1, *picture.shape[2:]) for picture in pictures]
+    on_host = isinstance(flat[0], np.ndarray)
+    stored = send(np.concatenate(flat) if on_host else torch.cat(flat), device)
+    if stored.dtype in WHITE:
+        pixels = stored.float().div_(WHITE[stored.dtype])
+    else:
+        pixels = stored.float() if on_host else _checked(stored.float(), pictures, indices)
+    if pixels.ndim == 1:
+        return pixels if grey else pixels[:, None].expand(-1, 3), sizes
+    return luma(*pixels.unbind(1)) if grey else pixels, sizes
+
+
+def _checked(pixels: Tensor, pictures: Sequence[Any], indices: Sequence[int]) -> Tensor:
+    """Check float tensors for the whole batch, since each look at a GPU's values is a wait."""
+    try:
+        check_float_range(*torch.stack(pixels.detach().aminmax()).tolist())
+    except ValueError:
+        for picture, index in zip(pictures, indices, strict=True):
+            prepare(to_numpy(picture.float()), index, grey=False)
+        raise
+    return pixels.clamp(0, 1)
+
+
+def warn_too_small(items: Sequence[Any], indices: Iterable[int]) -> None:
+    if names := [name_of(items[index], index) for index in indices]:
+        listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+        warnings.warn(
+            f"too small for any descriptor, so encoded as zeros: {listed}", SmallImageWarning, stacklevel=3
+        )

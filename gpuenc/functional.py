@@ -1,0 +1,61 @@
+"""Stateless, differentiable functions. They compute on the device that holds their first argument.
+
+`sets` is a `Descriptors`, a list of (N_i, D) matrices, or a (B, N, D) array. Tensors, lists of tensors
+and `Descriptors` give tensors; anything else gives NumPy arrays. Float64 descriptors are computed in
+float64, and all others in float32.
+"""
+
+from typing import Any
+
+import torch
+
+from gpuenc.arrays import device_of, like
+from gpuenc.codebooks.mixture import Mixture
+from gpuenc.descriptors import Descriptors, as_descriptors
+from gpuenc.encoders import fisher
+from gpuenc.encoders.regions import Pyramid, Regions
+from gpuenc.features import sift
+from gpuenc.features.pictures import as_items, pack, prepare, warn_too_small
+from gpuenc.kernels.layout import SiftFrames, SiftScale
+
+
+def dense_sift(images: Any, step: int = 4, bin_size: int = 4) -> Descriptors:
+    """VLFeat's flat-window `vl_dsift` for a list of grey images in [0, 1]: one scale, no blur, no root.
+
+    The first descriptor is centred on x = y = 1.5 `bin_size`, and x runs fastest. Value t + 8 ix + 32 iy
+    is orientation t of cell (iy, ix). The position of pixel (x, y) is ((x + ½) / W, (y + ½) / H).
+    """
+    sift.check_grid(step, bin_size)
+    items = as_items(images)
+    pictures = [prepare(item, index, grey=True) for index, item in enumerate(items)]
+    pixels, sizes = pack(pictures, range(len(items)), device_of(items) or torch.device("cpu"), grey=True)
+    sets = sift.describe_frames(pixels, SiftFrames(sizes, (SiftScale(int(step), int(bin_size)),)), 0, False)
+    warn_too_small(items, sets.empty_items())
+    return sets
+
+
+def fisher_vector(
+    sets: Any,
+    weights: Any,
+    means: Any,
+    variances: Any,
+    improved: bool = True,
+    *,
+    power: float = 0.5,
+    pyramid: Pyramid = None,
+    weight_block: bool = False,
+) -> Any:
+    """(B, 2 K D) Fisher vectors in VLFeat's layout, for (K,) weights and (K, D) means and variances.
+
+    The other parameters are those of `FisherVector`.
+    """
+    fisher.check_normalization(improved, power, weight_block)
+    batch, regions = _placed(sets, pyramid)
+    mixture = Mixture.checked(weights, means, variances, batch.values)
+    return like(fisher.fisher_vector(batch, mixture, regions, improved, power, weight_block), sets)
+
+
+def _placed(sets: Any, pyramid: Pyramid) -> tuple[Descriptors, Regions]:
+    batch, regions = as_descriptors(sets), Regions.of(pyramid)
+    regions.check(batch)
+    return batch, regions

@@ -1,0 +1,177 @@
+"""`ImageEncoder`: from images to vectors in one estimator."""
+
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import torch
+from sklearn.base import TransformerMixin, clone
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from gpuenc.arrays import Device, device_of, download_ahead, resolve_device, send
+from gpuenc.codebooks.pca import PCA
+from gpuenc.descriptors import Descriptors, offsets_of
+from gpuenc.encoders.base import Encoder
+from gpuenc.encoders.fisher import FisherVector
+from gpuenc.estimator import Estimator
+from gpuenc.features.base import LocalFeatures
+from gpuenc.features.pictures import as_items, warn_too_small
+from gpuenc.features.reader import OnError, read_ahead
+from gpuenc.features.sift import DenseSIFT
+from gpuenc.parameters import check_integer
+from gpuenc.sampling import choose, draw_seed
+
+Progress: TypeAlias = Callable[[int, int], None] | None
+
+SAMPLED_IMAGES = 1000  # `fit` spreads its sample over this many, and reads more only if they are small
+
+
+class ImageEncoder(TransformerMixin, Estimator):
+    """Describe images, reduce the descriptors by PCA, and encode them, a bounded batch at a time.
+
+    Images are paths, PIL images, arrays or tensors, of any mix of sizes. `fit`, `transform` and
+    `transform_batches` take two optional callbacks: `progress(done, total)`, and `on_error(index, error)`,
+    which makes them skip an unreadable image instead of raising its `ItemError`.
+
+    Args:
+        features: the extractor; `DenseSIFT()` by default.
+        max_side: larger pictures are scaled down to this longer side; None keeps every size.
+        pca: a number of components, a `PCA`, or None for no reduction.
+        encoder: `FisherVector()` by default.
+        n_samples: descriptors to fit on; the encoder's own `n_samples` by default.
+        random_state: seeds the sample and the encoder; the encoder's own `random_state` by default.
+        device: where all the work runs, whatever the parts' own `device` says.
+
+    Attributes:
+        pca_, encoder_: fitted copies of `pca` and `encoder`.
+    """
+
+    def __init__(
+        self,
+        features: LocalFeatures | None = None,
+        *,
+        max_side: int | None = 300,
+        pca: int | PCA | None = None,
+        encoder: Encoder | None = None,
+        n_samples: int | None = None,
+        random_state: Any = None,
+        device: Device = "auto",
+    ) -> None:
+        self.features = features
+        self.max_side = max_side
+        self.pca = pca
+        self.encoder = encoder
+        self.n_samples = n_samples
+        self.random_state = random_state
+        self.device = device
+
+    def check_parameters(self) -> None:
+        for name, kind in (("features", LocalFeatures), ("encoder", Encoder)):
+            if not isinstance(part := getattr(self, name), kind | None):
+                raise ValueError(f"{name} must be one of gpuenc's {kind.__name__} classes, not {part!r}")
+        for name in ("max_side", "n_samples"):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name))
+        if not isinstance(self.pca, PCA | None):
+            check_integer("pca", self.pca)
+        for part in (self.features, self.pca, self.encoder):
+            if isinstance(part, Estimator):
+                part.check_parameters()
+
+    @property
+    def dimension(self) -> int:
+        """The length of a vector."""
+        check_is_fitted(self)
+        return self.encoder_.dimension
+
+    def fit(self, X: Any, y: Any = None, *, on_error: OnError = None, progress: Progress = None) -> Self:
+        self.check_parameters()
+        items = as_items(X)
+        device = resolve_device(self.device, items)
+        encoder = clone(self.encoder or FisherVector())
+        seed = draw_seed(encoder.random_state if self.random_state is None else self.random_state)
+        encoder.set_params(n_samples=self.n_samples or encoder.n_samples, random_state=seed, device=device)
+        sample = self._sample(items, encoder.n_samples, np.random.default_rng(seed), on_error, progress)
+        pca = None
+        if self.pca is not None:
+            pca = clone(self.pca) if isinstance(self.pca, PCA) else PCA(self.pca)
+            pca.set_params(device=device).fit(sample.values).set_params(device=self.device)
+        self.pca_, self.encoder_ = pca, encoder.fit(self._reduce(sample, pca)).set_params(device=self.device)
+        return self
+
+    def transform(self, X: Any, *, on_error: OnError = None, progress: Progress = None) -> Any:
+        """(images, dimension) float32 vectors, without rows for the images that `on_error` skipped."""
+        items, filled = as_items(X), 0
+        home, shape = device_of(items), (len(items), self.dimension)
+        # NumPy asks for huge pages, which makes a large result much cheaper to fill.
+        vectors = (
+            torch.from_numpy(np.empty(shape, np.float32)) if home is None else torch.empty(shape, device=home)
+        )
+        encoded = self._encode(items, on_error, progress)
+        for _, batch in encoded if vectors.is_cuda else download_ahead(encoded):
+            vectors[filled : filled + len(batch)] = batch
+            filled += len(batch)
+        return vectors[:filled].numpy() if home is None else vectors[:filled]
+
+    def transform_batches(
+        self, X: Any, *, on_error: OnError = None, progress: Progress = None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield (indices into X, NumPy vectors) in order, for collections whose vectors do not fit in memory."""
+        for indices, vectors in download_ahead(self._encode(as_items(X), on_error, progress)):
+            yield np.array(indices), vectors.numpy(force=True)
+
+    @property
+    def _features(self) -> LocalFeatures:
+        return self.features or DenseSIFT()
+
+    def _describe(
+        self, items: Sequence[Any], order: Sequence[int], on_error: OnError, reserve: int = 0
+    ) -> Generator[tuple[Sequence[int], Descriptors], None, None]:
+        with closing(read_ahead(items, order, not self._features.color, self.max_side, on_error)) as pictures:
+            yield from self._features.describe_batches(pictures, resolve_device(self.device, items), reserve)
+
+    def _reduce(self, sets: Descriptors, pca: PCA | None) -> Descriptors:
+        if pca is not None:
+            sets = sets.with_values(pca.project(sets.values))
+        return sets.with_xy() if self._features.append_xy else sets
+
+    def _sample(
+        self, items: Sequence[Any], size: int, rng: np.random.Generator, on_error: OnError, progress: Progress
+    ) -> Descriptors:
+        """About `size` descriptors, equally many from each of a random choice of images."""
+        planned = max(1, min(len(items), SAMPLED_IMAGES, size))
+        quota, parts, done, taken = math.ceil(size / planned), [], 0, 0
+        with closing(self._describe(items, rng.permutation(len(items)).tolist(), on_error)) as described:
+            for _, sets in described:
+                picks = []
+                for start, length in zip(sets.offsets.tolist(), sets.lengths.tolist(), strict=False):
+                    # Stopping at an image, not at a batch, makes the sample the same for any batch size.
+                    picks.append(start + choose(length, min(quota, size - taken), rng))
+                    taken += len(picks[-1])
+                rows = send(np.concatenate(picks), sets.device)
+                parts.append(sets.take_rows(rows, offsets_of([len(pick) for pick in picks])))
+                done += len(sets)
+                if progress is not None:
+                    progress(planned if taken == size else min(done, planned), planned)
+                if taken == size:
+                    break
+        if taken == 0:
+            raise ValueError(f"there is nothing to fit on: none of the {len(items)} images gave a descriptor")
+        return Descriptors.concatenate(parts)
+
+    def _encode(
+        self, items: Sequence[Any], on_error: OnError, progress: Progress
+    ) -> Iterator[tuple[Sequence[int], Tensor]]:
+        check_is_fitted(self)
+        self.check_parameters()
+        too_small = []
+        for indices, sets in self._describe(items, range(len(items)), on_error, self.encoder_.footprint):
+            too_small += [indices[place] for place in sets.empty_items()]
+            sets = self._reduce(sets, self.pca_)
+            yield indices, self.encoder_.encode(sets)
+            if progress is not None:
+                progress(indices[-1] + 1, len(items))
+        warn_too_small(items, too_small)
