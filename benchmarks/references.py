@@ -101,7 +101,10 @@ def _cell_matrices(length: int, start: int, step: int, size: int) -> np.ndarray:
 def _orientation_maps(image: np.ndarray) -> np.ndarray:
     gy, gx = np.gradient(image)
     side = np.where(gx >= 0, 1, -1)
-    r = (np.abs(gx) - np.abs(gy)) / np.maximum(np.abs(gx) + np.abs(gy), 1e-300)
+    run, rise = np.abs(gx), np.abs(gy) + np.finfo(np.float32).eps  # VLFeat's guard against 0 / 0
+    r = (run - rise) / (run + rise)
     angle = np.where(gy >= 0, 1, -1) * ((2 - side) * np.pi / 4 + (0.1821 * r**2 - 0.9675) * r * side)
     distance = np.abs((angle * 4 / np.pi - np.arange(8)[:, None, None] + 4) % 8 - 4)
-    return np.hypot(gx, gy) * np.maximum(1 - distance, 0)
+    magnitude = np.hypot(gx, gy)
+    magnitude[magnitude < 1e-4] = 0  # as VLFeat's fast square root has it
+    return magnitude * np.maximum(1 - distance, 0)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from io import BytesIO
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from benchmarks.references import Mixture
 
 STEP, BIN_SIZES, MAX_SIDE = 4, (4, 6, 8), 300
 CROP_SIZES = np.array([(256, 256), (293, 220), (300, 225), (267, 250)])  # mixed, as in real collections
+DISTINCT_CROPS = 256  # further files repeat these, which takes as long to encode and less to make
 PYRAMID = [(1, 1), (2, 2), (3, 1)]
 
 
@@ -52,8 +54,9 @@ class Source:
         if self.data is not None:
             return self.data.absolute()
         (folder := self.folder / "crops").mkdir()
-        for number, crop in enumerate(islice(_crops(), self.load.files)):
-            crop.save(folder / f"{number:05}.jpg", quality=90)
+        distinct = cycle(islice(_jpeg_crops(), DISTINCT_CROPS))
+        for number, content in enumerate(islice(distinct, self.load.files)):
+            (folder / f"{number:05}.jpg").write_bytes(content)
         return folder
 
     @cached_property
@@ -116,7 +119,7 @@ def mixture_of(model: Any) -> Mixture:
     return Mixture(*(part.astype(np.float32) for part in (model.weights_, model.means_, model.covariances_)))
 
 
-def _crops() -> Iterator[Image.Image]:
+def _jpeg_crops() -> Iterator[bytes]:
     from sklearn.datasets import load_sample_images
 
     generator = np.random.default_rng(0)
@@ -126,4 +129,6 @@ def _crops() -> Iterator[Image.Image]:
         corner = generator.integers(photograph.size - size + 1)
         # Dull areas would give many zeroed descriptors, which are cheap to encode.
         crop = ImageOps.equalize(photograph.crop((*corner, *(corner + size))))
-        yield crop.transpose(Image.Transpose(int(generator.integers(len(Image.Transpose)))))
+        turn, file = Image.Transpose(int(generator.integers(len(Image.Transpose)))), BytesIO()
+        crop.transpose(turn).save(file, "JPEG", quality=90)
+        yield file.getvalue()
