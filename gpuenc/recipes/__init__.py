@@ -1,0 +1,1 @@
+"""Recipes: small TOML files that name an encoder, a classifier and their settings."""
