@@ -1,0 +1,101 @@
+"""Apply a fitted model to a data set, a batch at a time."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.pipeline import Pipeline
+
+from gpuenc.encoders.base import Encoder
+from gpuenc.features.base import LocalFeatures
+from gpuenc.io.datasets import Dataset
+from gpuenc.io.vectors import write_vectors
+from gpuenc.jobs.monitor import Monitor
+from gpuenc.pipeline import ImageEncoder
+
+Batch = tuple[np.ndarray, np.ndarray]  # places in the data set, and their vectors
+
+# A classifier reads all its weights for each batch, and they can outweigh a hundred vectors.
+_ROWS_TO_SCORE = 64
+
+
+class Prediction(NamedTuple):
+    id: str
+    label: Any
+    score: float
+
+
+def encode(model: Any, data: Dataset, path: str, monitor: Monitor) -> tuple[int, int]:
+    """Write the vectors of `data`, leaving out a final classifier, and return their shape."""
+    with closing(_vectors(_parts(model)[0], data, "Encoding", monitor)) as batches:
+        return write_vectors(path, ((data.take(places).ids, vectors) for places, vectors in batches))
+
+
+def predict(model: Any, data: Dataset, monitor: Monitor) -> list[Prediction]:
+    """The best class of each readable item, with the classifier's decision value for that class."""
+    steps, classifier = _parts(model)
+    if classifier is None:
+        raise ValueError("the model has no classifier; fit it on images with labels, or use `gpuenc encode`")
+    predictions: list[Prediction] = []
+    with closing(_vectors(steps, data, "Classifying", monitor)) as batches:
+        for places, vectors in _joined(batches, _ROWS_TO_SCORE):
+            predictions += map(Prediction, data.take(places).ids, *_best(classifier, vectors))
+    return predictions
+
+
+def _best(classifier: Any, vectors: np.ndarray) -> tuple[list[Any], list[float]]:
+    scores = classifier.decision_function(vectors)
+    if scores.ndim == 1:  # two classes share one value, which is positive for the second
+        scores = np.column_stack([-scores, scores])
+    return classifier.classes_[scores.argmax(axis=1)].tolist(), scores.max(axis=1).tolist()
+
+
+def _parts(model: Any) -> tuple[list[Any], Any]:
+    """A model's transforming steps, and its final classifier or None."""
+    steps = _steps(model)
+    match steps:
+        case [LocalFeatures() as features, Encoder() as fitted, *others]:
+            encoder = ImageEncoder(features, max_side=None, device=features.device)
+            encoder.pca_, encoder.encoder_ = None, fitted
+            steps = [encoder, *others]
+        case [first, *_] if not isinstance(first, ImageEncoder):
+            raise ValueError(
+                f"the model does not turn images into vectors: it starts with a {type(first).__name__}, "
+                "not with an ImageEncoder, or with features and an encoder"
+            )
+    return (steps[:-1], steps[-1]) if hasattr(steps[-1], "decision_function") else (steps, None)
+
+
+def _steps(model: Any) -> list[Any]:
+    if isinstance(model, Pipeline):
+        return [step for _, part in model.steps for step in _steps(part)]
+    return [] if model in (None, "passthrough") else [model]
+
+
+def _vectors(steps: list[Any], data: Dataset, verb: str, monitor: Monitor) -> Generator[Batch, None, None]:
+    """Encode `data` under a progress bar, which stays on the screen until this is exhausted or closed."""
+    encoder, *others = steps
+    failed: set[int] = set()
+    with monitor.stage(f"{verb} {len(data):,} images") as progress:
+        on_error = monitor.skipper(data.ids, failed)
+        for places, vectors in encoder.transform_batches(data.items, on_error=on_error, progress=progress):
+            for step in others:
+                vectors = step.transform(vectors)
+            yield places, vectors
+    if len(failed) == len(data):
+        raise ValueError("none of the images could be read")
+
+
+def _joined(batches: Iterable[Batch], rows: int) -> Iterator[Batch]:
+    """Join batches until each but the last has at least `rows` rows."""
+    places: list[int] = []
+    parts: list[np.ndarray] = []
+    for batch_places, vectors in batches:
+        places += batch_places.tolist()
+        parts.append(vectors)
+        if len(places) >= rows:
+            yield np.array(places), np.concatenate(parts)
+            places, parts = [], []
+    if places:
+        yield np.array(places), np.concatenate(parts)

@@ -1,0 +1,59 @@
+from collections import Counter
+
+import pytest
+
+from gpuenc.io.datasets import Dataset
+from gpuenc.jobs.classes import labelled, random_split, training_size
+from gpuenc.jobs.monitor import Monitor
+
+
+def dataset(**sizes):
+    ids = [f"{name}/{number}" for name, size in sizes.items() for number in range(size)]
+    return Dataset(ids, ids, [item.partition("/")[0] for item in ids])
+
+
+def test_a_split_is_a_seeded_partition_with_equal_training_classes():
+    data = dataset(a=5, b=20)
+    train, test = random_split(data, 3, seed=0)
+    assert Counter(train.labels) == {"a": 3, "b": 3}
+    assert sorted(train.ids + test.ids) == sorted(data.ids)
+    assert train == random_split(data, 3, seed=0)[0] != random_split(data, 3, seed=1)[0]
+
+
+@pytest.mark.parametrize(("smallest", "expected"), [(2, 1), (31, 15), (250, 100)])
+def test_the_default_is_half_the_smallest_class_up_to_100(smallest, expected):
+    assert training_size(dataset(a=smallest, b=300), None, Monitor()) == expected
+
+
+@pytest.mark.parametrize(
+    ("sizes", "asked", "message"),
+    [
+        ({"a": 1, "b": 5}, None, r"too small: a \(1\)$"),
+        ({"a": 2, "b": 5}, 3, r"fewer images: a \(2\)$"),
+        ({"a": 3, "b": 3}, 3, "no image to test"),
+    ],
+)
+def test_small_classes_are_named(sizes, asked, message):
+    with pytest.raises(ValueError, match=message):
+        training_size(dataset(**sizes), asked, Monitor())
+
+
+def test_two_classes_are_needed():
+    with pytest.raises(ValueError, match="only 'a'"):
+        labelled(dataset(a=4), Monitor())
+    with pytest.raises(ValueError, match="no labels"):
+        labelled(Dataset(["x"], ["x"], [""]), Monitor())
+
+
+def test_an_item_without_a_label_is_skipped():
+    monitor = Monitor()
+    assert labelled(Dataset(list("xyz"), list("xyz"), ["a", "", "b"]), monitor).ids == ["x", "z"]
+    assert monitor.skipped == {"y": "it has no label"}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "warning"), [({"train": 2, "test": 2}, "splits"), ({"cat": 2, "Cat": 2, "dog": 2}, "Cat, cat")]
+)
+def test_doubtful_classes_get_a_warning(capsys, sizes, warning):
+    labelled(dataset(**sizes), Monitor())
+    assert warning in capsys.readouterr().err
