@@ -75,12 +75,12 @@ class PCA(TransformerMixin, Estimator):
             real = variances > NULL_VARIANCE * variances[0]
             deviations = np.sqrt(np.where(real, variances + self.regularization * variances[0], np.inf))
             axes = axes / deviations[:, None]
-        origin = self.mean_.astype(np.float64 if x.dtype == torch.float64 else np.float32)
-        coordinates = kernels.project(x, send(origin, x.device), send(axes, x.device, x.dtype))
-        rounding = origin - self.mean_
-        if rounding @ rounding > 1e-10 * variances[-1]:  # only for data far from zero
-            coordinates += send(axes @ rounding, x.device, x.dtype)
-        return coordinates
+        # Only data far from zero needs centring first. Without it, the zero descriptors of flat areas land on
+        # the same bits on every device, which matters to the very narrow Gaussian that takes them.
+        far = self.mean_ @ self.mean_ > 100 * variances.sum()
+        origin = (self.mean_ * far).astype(np.float32)
+        parameters = origin, axes, (axes * (origin - self.mean_)).sum(axis=1)
+        return kernels.project(x, *(send(array, x.device, x.dtype) for array in parameters))
 
 
 def _tall_axes(x: Tensor, mean: Tensor, count: int) -> tuple[Tensor, Tensor]:

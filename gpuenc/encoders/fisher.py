@@ -16,11 +16,17 @@ from gpuenc.parameters import check_flags, check_number
 
 
 def fisher_vector(
-    sets: Descriptors, mixture: Mixture, regions: Regions, improved: bool, power: float, weight_block: bool
+    sets: Descriptors,
+    mixture: Mixture,
+    regions: Regions,
+    improved: bool,
+    power: float,
+    weight_block: bool,
+    support: Tensor | None = None,
 ) -> Tensor:
     """For each region: u_k = Σ q z / (N √π_k), then v_k = Σ q (z² − 1) / (N √(2 π_k)), then any weight block."""
     cells = regions.segments(sets)
-    moments = kernels.mixture_moments(sets.values, cells, *mixture)
+    moments = kernels.mixture_moments(sets.values, cells, *mixture, support)
     per_row = reciprocal(regions.merge(cells.lengths.to(sets.values.dtype)))[..., None]
     per_weight = reciprocal(torch.stack([mixture.weights, 2 * mixture.weights]).sqrt())
 
@@ -91,7 +97,14 @@ class FisherVector(Encoder):
 
     def encode(self, sets: Descriptors) -> Tensor:
         mixture = self.mixture_.mixture_for(sets.values)
-        return fisher_vector(sets, mixture, self.regions, self.improved, self.power, self.weight_block)
+        support = self._support(sets.values, mixture)
+        return fisher_vector(
+            sets, mixture, self.regions, self.improved, self.power, self.weight_block, support
+        )
+
+    def _support(self, x: Tensor, mixture: Mixture) -> Tensor | None:
+        """(N, k) components that may take each row, or None for all."""
+        return None
 
     def _fit_codebook(self, rows: Tensor, seed: int) -> None:
         self.mixture_ = self._mixture(seed).fit(rows)

@@ -13,10 +13,10 @@ SHAPES = [
     (1, 1),
     (3, 3),
     (257, 3),
-    (3, 1),
-    (256, 80),
     (40, 82),
-    (20, 128),
+    (3, 130),
+    (256, 80),
+    (100, 128),
     (257, 130),
     (3, 1536),
     (5, 2560),
@@ -30,8 +30,8 @@ def segments_for(body, lengths, order=None):
     return Segments(body.tensor(offsets), None if order is None else body.tensor(order)), rows
 
 
-def skip_slow_interpretation(body, K):
-    if body.interpreted and K > 1000:
+def skip_slow_interpretation(body, K, D):
+    if body.interpreted and (K * D > 5000 or D > 130):
         pytest.skip("too slow in Triton's interpreter")
 
 
@@ -48,34 +48,35 @@ def check_moments(body, x, lengths, mixture, order=None):
         assert distance(deviations[index], expected[1]) < SAME
         # The Fisher vector's root magnifies the errors of small sums.
         assert distance(signed_root(deviations[index]), signed_root(expected[1])) < SAME
-        assert likelihood[index] == pytest.approx(expected[2], rel=1e-3)
+        assert likelihood[index] == pytest.approx(expected[2], rel=2e-5)
 
 
 class TestMixtureMoments:
     @pytest.mark.parametrize(("K", "D"), SHAPES)
     def test_any_shape(self, body, rng, K, D):
-        skip_slow_interpretation(body, K)
+        skip_slow_interpretation(body, K, D)
         mixture = random_mixture(rng, K, D, spread=1 if D < 1000 else 5)
         check_moments(body, draw(rng, mixture, 137), [5, 0, 1, 131, 0], mixture, rng.permutation(137))
 
     def test_segments_longer_than_any_tile(self, body, rng):
         mixture = random_mixture(rng, 7, 5)
-        check_moments(body, draw(rng, mixture, 7000), [0, 2500, 1, 1024, 3475], mixture)
+        lengths = [1, 1100] if body.interpreted else [0, 2500, 1, 1024, 3475]
+        check_moments(body, draw(rng, mixture, sum(lengths)), lengths, mixture)
 
     def test_far_from_the_origin(self, body, rng):
-        weights, means, variances = random_mixture(rng, 40, 82)
+        weights, means, variances = random_mixture(rng, 40, 16 if body.interpreted else 82)
         mixture = weights, means + np.float32(1e4), variances
         check_moments(body, draw(rng, mixture, 300), [300], mixture)
 
     def test_narrow_component_that_takes_identical_rows(self, body, rng):
-        weights, means, variances = mixture = random_mixture(rng, 40, 82)
+        weights, means, variances = mixture = random_mixture(rng, 40, 16 if body.interpreted else 82)
         means[3], variances[3] = means[3] + 2, 1e-4
         x = np.concatenate([draw(rng, mixture, 200), np.tile(means[3], (200, 1))])
         check_moments(body, x, [300, 100], (weights, means, variances))
 
     @pytest.mark.parametrize("far", [1e3, 1e6])
     def test_outlier_among_ordinary_rows(self, body, rng, far):
-        mixture = random_mixture(rng, 40, 82)
+        mixture = random_mixture(rng, 40, 16 if body.interpreted else 82)
         x = draw(rng, mixture, 100)
         x[7] = far
         check_moments(body, x, [50, 50], mixture)
@@ -91,9 +92,23 @@ class TestMixtureMoments:
             < SAME
         )
 
+    @pytest.mark.parametrize(("K", "D", "k"), [(70, 5, 1), (70, 5, 15), (256, 80, 15), (300, 256, 25)])
+    def test_support(self, body, rng, K, D, k):
+        skip_slow_interpretation(body, K, D)
+        mixture = random_mixture(rng, K, D)
+        x, support = draw(rng, mixture, 60), rng.random((60, K)).argsort()[:, :k]
+        segments, groups = segments_for(body, [20, 40], rng.permutation(60))
+        _, deviations, _ = body(kernels.mixture_moments, x, segments, *mixture, support)
+        expected = np.zeros((2, 2, K, D))
+        for index, rows in enumerate(groups):
+            for row in rows:
+                kept = support[row]
+                expected[index][:, kept] += references.moments(x[[row]], *(a[kept] for a in mixture))[1]
+        assert distance(signed_root(deviations), signed_root(expected)) < SAME
+
     def test_repeats_bit_for_bit(self, body, rng):
-        mixture = random_mixture(rng, 7, 5)
-        arguments = draw(rng, mixture, 5000), segments_for(body, [5000])[0], *mixture
+        mixture, rows = random_mixture(rng, 7, 5), 100 if body.interpreted else 50_000
+        arguments = draw(rng, mixture, rows), segments_for(body, [rows])[0], *mixture
         first, second = (body(kernels.mixture_moments, *arguments) for _ in range(2))
         assert all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
 
@@ -109,12 +124,12 @@ def check_nearest(body, x, centers, k):
 class TestNearest:
     @pytest.mark.parametrize(("K", "D"), SHAPES)
     def test_any_shape(self, body, rng, K, D):
-        skip_slow_interpretation(body, K)
+        skip_slow_interpretation(body, K, D)
         check_nearest(body, *(rng.normal(size=(n, D)).astype(np.float32) for n in (137, K)), 1)
 
     @pytest.mark.parametrize(("K", "k"), [(5, 5), (300, 5), (300, 20), (1100, 40)])
     def test_several_neighbors(self, body, rng, K, k):
-        skip_slow_interpretation(body, K)
+        skip_slow_interpretation(body, K, 16)
         check_nearest(body, *(rng.normal(size=(n, 16)).astype(np.float32) for n in (70, K)), k)
 
     @pytest.mark.parametrize("k", [1, 5])
@@ -135,9 +150,13 @@ class TestNearest:
 
 @pytest.mark.parametrize(("M", "D"), SHAPES[:-1])
 def test_project(body, rng, M, D):
-    x, origin, axes = (rng.normal(size=shape).astype(np.float32) for shape in ((137, D), D, (M, D)))
+    skip_slow_interpretation(body, M, D)
+    x, origin, axes, bias = (rng.normal(size=shape).astype(np.float32) for shape in ((137, D), D, (M, D), M))
     x, origin = x + np.float32(1e4), origin + np.float32(1e4)
-    assert distance(body(kernels.project, x, origin, axes), (x.astype(float) - origin) @ axes.T) < 1e-5
+    x[5] = origin
+    coordinates = body(kernels.project, x, origin, axes, bias)
+    assert distance(coordinates, (x.astype(float) - origin) @ axes.T + bias) < 1e-5
+    np.testing.assert_array_equal(coordinates[5], bias)
 
 
 @pytest.mark.parametrize("D", [1, 82, 300])

@@ -61,7 +61,12 @@ class Shares(NamedTuple):
 
 
 def mixture_moments(
-    x: Tensor, segments: Segments, weights: Tensor, means: Tensor, variances: Tensor
+    x: Tensor,
+    segments: Segments,
+    weights: Tensor,
+    means: Tensor,
+    variances: Tensor,
+    support: Tensor | None = None,
 ) -> Moments:
     (K, D), offsets = means.shape, view(segments.offsets)
     count, pieces = len(offsets) - 1, spans(len(x), smallest=2**22 // max(K * D, 2048) + 2 * BLOCK)
@@ -70,11 +75,11 @@ def mixture_moments(
     firsts = np.searchsorted(offsets, [start for start, _ in pieces], side="right") - 1
     slots = count + len(pieces)
     sums = np.zeros((slots, K), np.float32), np.zeros((slots, 2, K, D), np.float32), np.zeros(slots)
-    width = mixture.means.shape[1]
+    width, supports = mixture.means.shape[1], np.empty((0, 0), np.int64) if support is None else view(support)
     run(
         _moments,
         [(*piece, firsts[index], count + index) for index, piece in enumerate(pieces)],
-        *(view(x), offsets, row_order(segments, len(x)), mixture, screen, *sums),
+        *(view(x), offsets, row_order(segments, len(x)), supports, mixture, screen, *sums),
         scratch=lambda: (
             blank(BATCH, width),
             blank(2, width),
@@ -98,6 +103,7 @@ def _prepare(weights: np.ndarray, means: np.ndarray, variances: np.ndarray) -> t
     spread = np.sqrt((centred**2 + variances).mean(axis=0))
     with np.errstate(divide="ignore"):
         log_peaks = np.log(weights) + 0.5 * np.log(precisions / (2 * math.pi)).sum(axis=1)
+    log_peaks = log_peaks.clip(min=-1e30)
     linear = centred * precisions
     coefficients = np.hstack([linear * spread, -0.5 * spread**2 * precisions])
     screen = Screen.of(coefficients, log_peaks - 0.5 * (centred * linear).sum(axis=1))
@@ -126,6 +132,7 @@ def _moments(
     x: np.ndarray,
     offsets: np.ndarray,
     order: np.ndarray,
+    support: np.ndarray,
     mixture: Mixture,
     screen: Screen,
     mass: np.ndarray,
@@ -150,17 +157,26 @@ def _moments(
         batch = min(BATCH, stop - place, offsets[segment + 1] - place)
         for first in range(0, batch, BLOCK):
             count = min(BLOCK, batch - first)
+            for row in range(first, first + count):
+                copy_row(x, order[place + row], rows, row, D)
+            if len(support) == 0:
+                for row in range(count):
+                    lengths[row] = _powers(rows, first + row, D, mixture, features)
+                    quantize(screen, features, lengths[row], block, row)
+                multiply(block, count, screen.panels, products)
             for row in range(count):
-                copy_row(x, order[place + first + row], rows, first + row, D)
-                lengths[row] = _powers(rows, first + row, D, mixture, features)
-                quantize(screen, features, lengths[row], block, row)
-            multiply(block, count, screen.panels, products)
-            for row in range(count):
-                top = bound(screen, 0, K, products, row, lengths[row], bounds)
-                found = _find_candidates(rows, first + row, mixture, bounds, top, candidates)
-                log_likelihood[slot] += _file_posteriors(
-                    candidates, found, (first + row) * rows.shape[1], shares
-                )
+                if len(support) == 0:
+                    top = bound(screen, 0, K, products, row, lengths[row], bounds)
+                    found = _find_candidates(rows, first + row, mixture, bounds, top, candidates)
+                else:
+                    found = support.shape[1]
+                    for i in range(found):
+                        store(candidates.components, i, support[order[place + first + row], i])
+                for i in range(found):
+                    k = item(candidates.components, i)
+                    store(candidates.scores, i, _log_density(rows, first + row, mixture, k))
+                row_start = (first + row) * rows.shape[1]
+                log_likelihood[slot] += _file_posteriors(candidates, found, row_start, shares)
         for k in range(K):
             if shares.counts[k]:
                 share = _sum_component(rows, mixture, k, shares, sums)
@@ -200,7 +216,7 @@ def _log_density(rows: np.ndarray, row: int, mixture: Mixture, k: int) -> float:
 def _find_candidates(
     rows: np.ndarray, row: int, mixture: Mixture, bounds: np.ndarray, top: float, candidates: Candidates
 ) -> int:
-    """List the components within reach of the row's best, with exact log-densities, and count them."""
+    """List the components within reach of the row's best, and count them."""
     K, likeliest = len(mixture.means), 0
     for word in range(0, K, WORD):
         bits = reaching(bounds, word, K, top)
@@ -210,10 +226,8 @@ def _find_candidates(
     for word in range(0, K, WORD):
         bits = reaching(bounds, word, K, cutoff)
         while bits:
-            k = word + lowest_bit(bits)
+            store(candidates.components, found, word + lowest_bit(bits))
             bits &= bits - 1
-            store(candidates.components, found, k)
-            store(candidates.scores, found, _log_density(rows, row, mixture, k))
             found += 1
     return found
 

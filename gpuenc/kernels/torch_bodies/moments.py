@@ -12,12 +12,18 @@ MAX_TILE = 2048
 
 
 def mixture_moments(
-    x: Tensor, segments: Segments, weights: Tensor, means: Tensor, variances: Tensor
+    x: Tensor,
+    segments: Segments,
+    weights: Tensor,
+    means: Tensor,
+    variances: Tensor,
+    support: Tensor | None = None,
 ) -> Moments:
     """The posterior-weighted moments of each segment under a diagonal Gaussian mixture.
 
     They are all that an EM step or a Fisher vector needs. Posteriors under MIN_POSTERIOR count as
-    zero, and the others are not renormalised.
+    zero, and the others are not renormalised. An (N, k) `support` of distinct components confines each
+    row's posteriors to those.
     """
     count, (K, D) = len(segments.offsets) - 1, means.shape
     moments = Moments(x.new_zeros(count, K), x.new_zeros(count, 2, K, D), x.new_zeros(count).double())
@@ -28,6 +34,11 @@ def mixture_moments(
     for tiles in chunks(len(owners), rows.shape[1] * max(K, 2 * D) + 2 * K * D, x.device):
         powers = _powers(x[rows[tiles]] - origin)
         log_joint = linear(powers, coefficients, constants)
+        if support is not None:
+            log_joint = log_joint + torch.full_like(log_joint, -torch.inf).scatter_(
+                2, support[rows[tiles]], 0
+            )
+            log_joint = log_joint.clamp(min=-1e300)  # a support of weightless components must not give NaN
         q = log_joint.softmax(dim=2)
         log_density = (log_joint.detach().amax(dim=2) - q.detach().amax(dim=2).log()) * present[tiles]
         q = torch.where((q >= MIN_POSTERIOR) & present[tiles, :, None], q, 0)

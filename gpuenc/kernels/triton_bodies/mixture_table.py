@@ -16,16 +16,17 @@ LOG_TWO_PI = tl.constexpr(math.log(2 * math.pi))
 class MixtureTable(NamedTuple):
     origin: Tensor
     factors: Tensor  # powers of two; z = (x − origin) * factors
+    peaks: Tensor  # weighted log-density at each mean
     table: Table
 
 
 def tabulate(weights: Tensor, means: Tensor, variances: Tensor, columns: int, features: int) -> MixtureTable:
     K, D = means.shape
-    origin, factors = means.new_empty(D), means.new_empty(D)
+    origin, factors, peaks = means.new_empty(D), means.new_empty(D), means.new_empty(columns)
     table = Table.empty(columns, features, means.device)
     _standardize[(triton.cdiv(D, 8),)](means, variances, origin, factors, K, D)
-    _tabulate[(columns,)](weights, means, variances, origin, factors, *table, K, D, features)
-    return MixtureTable(origin, factors, table)
+    _tabulate[(columns,)](weights, means, variances, origin, factors, peaks, *table, K, D, features)
+    return MixtureTable(origin, factors, peaks, table)
 
 
 @triton.jit
@@ -55,14 +56,17 @@ def _standardize(
 @triton.jit
 def _coefficients(
     mean: tl.tensor, variance: tl.tensor, origin: tl.tensor, factors: tl.tensor, d: tl.tensor, D: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """One component's interleaved coefficients of z and z², and the terms of its constant."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One component's interleaved coefficients of z and z², and the terms of its peak and of its squared offset."""
     factor, variances = tl.load(factors + d, d < D, 1.0), tl.load(variance + d, d < D, 1.0)
     centre = (tl.load(mean + d, d < D, 0.0) - tl.load(origin + d, d < D, 0.0)) * factor
     precision = tl.where(d < D, tl.div_rn(LOG2_E, variances * factor * factor), 0.0)
-    terms = tl.where(d < D, (tl.log(variances) + LOG_TWO_PI) * LOG2_E, 0.0).to(tl.float64)
-    terms += centre.to(tl.float64) * centre * precision
-    return tl.interleave(centre * precision, -0.5 * precision), -0.5 * terms
+    widths = tl.where(d < D, (tl.log(variances) + LOG_TWO_PI) * LOG2_E, 0.0).to(tl.float64)
+    return (
+        tl.interleave(centre * precision, -0.5 * precision),
+        widths,
+        centre.to(tl.float64) * centre * precision,
+    )
 
 
 @triton.jit
@@ -72,6 +76,7 @@ def _tabulate(
     variances: tl.tensor,
     origin: tl.tensor,
     factors: tl.tensor,
+    peaks: tl.tensor,
     parts: tl.tensor,
     units: tl.tensor,
     constants: tl.tensor,
@@ -81,19 +86,22 @@ def _tabulate(
 ) -> None:
     column = tl.program_id(0).to(tl.int64)
     k = tl.minimum(column, K - 1)
-    largest, terms = tl.zeros((256,), tl.float32), tl.zeros((128,), tl.float64)
+    mean, variance, strip = means + k * D, variances + k * D, tl.arange(0, 128)
+    largest, widths, offsets = (
+        tl.zeros((256,), tl.float32),
+        tl.zeros((128,), tl.float64),
+        tl.zeros((128,), tl.float64),
+    )
     for first in range(0, D, 128):
-        values, more = _coefficients(
-            means + k * D, variances + k * D, origin, factors, first + tl.arange(0, 128), D
-        )
-        largest, terms = tl.maximum(largest, tl.abs(values)), terms + more
+        values, width, offset = _coefficients(mean, variance, origin, factors, first + strip, D)
+        largest, widths, offsets = tl.maximum(largest, tl.abs(values)), widths + width, offsets + offset
     unit, weight = unit_for(tl.max(largest)), tl.load(weights + k)
     real = (column < K) & (weight > 0)
+    peak = tl.where(real, tl.log2(tl.where(real, weight, 1.0)) - 0.5 * tl.sum(widths), LOWEST)
+    tl.store(peaks + column, peak)
     tl.store(units + column, tl.where(real, unit, 0.0))
-    tl.store(constants + column, tl.where(real, tl.log2(tl.where(real, weight, 1.0)) + tl.sum(terms), LOWEST))
+    tl.store(constants + column, peak - 0.5 * tl.sum(offsets))
     for first in range(0, F // 2, 128):
-        values, _ = _coefficients(
-            means + k * D, variances + k * D, origin, factors, first + tl.arange(0, 128), D
-        )
+        coefficients = _coefficients(mean, variance, origin, factors, first + strip, D)[0]
         f = 2 * first + tl.arange(0, 256)
-        store_parts(parts + column * (2 * F) + f, values / unit, f < F, F)
+        store_parts(parts + column * (2 * F) + f, coefficients / unit, f < F, F)

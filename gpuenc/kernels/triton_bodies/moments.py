@@ -19,7 +19,7 @@ from torch import Tensor
 
 from gpuenc.kernels import layout
 from gpuenc.kernels.layout import Moments, Segments
-from gpuenc.kernels.triton_bodies.mixture_table import tabulate
+from gpuenc.kernels.triton_bodies.mixture_table import LOG2_E, tabulate
 from gpuenc.kernels.triton_bodies.product import (
     DEPTH,
     LOWEST,
@@ -73,7 +73,12 @@ def plan_for(K: int, D: int, device: torch.device) -> Plan:
 
 
 def mixture_moments(
-    x: Tensor, segments: Segments, weights: Tensor, means: Tensor, variances: Tensor
+    x: Tensor,
+    segments: Segments,
+    weights: Tensor,
+    means: Tensor,
+    variances: Tensor,
+    support: Tensor | None = None,
 ) -> Moments:
     (K, D), N, count = means.shape, len(x), len(segments.offsets) - 1
     plan, first_pass = plan_for(K, D, x.device), tiling_for(K, x.device)
@@ -81,7 +86,7 @@ def mixture_moments(
         round_up(K, max(first_pass.columns, plan.tiling.columns)),
         plan.windows * (plan.head + plan.tail),
     )
-    origin, factors, table = tabulate(weights, means, variances, columns, F)
+    origin, factors, peaks, table = tabulate(weights, means, variances, columns, F)
     moments = Moments(
         x.new_empty(count, K), x.new_empty(count, 2, K, D), x.new_empty(count, dtype=torch.float64)
     )
@@ -90,19 +95,39 @@ def mixture_moments(
     for start in range(0, N, chunk):
         size = min(chunk, N - start)
         offsets = segments.offsets if size == N else (segments.offsets - start).clamp(0, size)
-        room = size + plan.tiling.rows
-        features = x.new_empty(room, 2, F, dtype=torch.float16)
-        scores = x.new_empty(room, columns) if plan.keeps_scores else None
-        per_row = x.new_empty(room), x.new_empty(room), x.new_empty(room, dtype=torch.int32)
+        features = x.new_empty(size, 2, F, dtype=torch.float16)
+        scores = x.new_empty(size, columns) if plan.keeps_scores else None
+        per_row = x.new_empty(size), x.new_empty(size), x.new_empty(size, dtype=torch.int32)
+        marks = None
+        if support is not None:
+            marks, k = x.new_empty(size, columns // 32, dtype=torch.int32), support.shape[1]
+            slots = power_of_two(k, 1, 2 * k)
+            rows = max(1, 2048 // slots)
+            _mark[(triton.cdiv(size, rows),)](
+                support, segments.order, marks, start, size, columns, k, slots, rows
+            )
         _normalize[(triton.cdiv(size, first_pass.rows),)](
-            *(x, segments.order, means, origin, factors, *table, features, scores, *per_row),
+            *(
+                x,
+                segments.order,
+                marks,
+                means,
+                variances,
+                origin,
+                factors,
+                peaks,
+                *table,
+                features,
+                scores,
+                *per_row,
+            ),
             *(start, size, K, columns, D, F),
             **first_pass.options,
         )
         pieces = count_pieces(count, size, PIECE)
         per_piece = x.new_empty(pieces, columns, F), x.new_empty(pieces, columns, 2), x.new_empty(pieces)
         _accumulate[(pieces * plan.windows * (columns // plan.tiling.columns),)](
-            *(offsets, *table, features, scores, *per_row, *per_piece),
+            *(offsets, marks, *table, features, scores, *per_row, *per_piece),
             *(count, columns, PIECE, F, plan.head, plan.tail),
             **plan.tiling.options,
         )
@@ -114,12 +139,51 @@ def mixture_moments(
 
 
 @triton.jit(do_not_specialize=["start", "size"])
+def _mark(
+    support: tl.tensor,
+    order: tl.tensor,
+    marks: tl.tensor,
+    start: tl.tensor,
+    size: tl.tensor,
+    columns: tl.tensor,
+    k: tl.constexpr,
+    SLOTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Turn each row's support into one bit for every component."""
+    place, slot = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, SLOTS)[None, :]
+    rows = rows_at(order, start + place, place < size)[:, None]
+    components = tl.load(support + rows * k + slot, (place < size)[:, None] & (slot < k), -1).to(tl.int32)
+    for word in range(columns // 32):
+        bits = tl.sum(tl.where(components >> 5 == word, 1 << (components & 31), 0), 1)
+        tl.store(marks + place * (columns // 32) + word, bits, place < size)
+
+
+@triton.jit
+def _supported(
+    marks: tl.tensor,
+    place: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    columns: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """(rows, COLUMNS) whether each component from `first` on is in each row's support."""
+    pointers = marks + place[:, None] * (columns // 32) + first // 32 + tl.arange(0, COLUMNS // 32)[None, :]
+    bits = tl.load(pointers, live[:, None], 0)[:, :, None] >> tl.arange(0, 32)[None, None, :]
+    return (bits & 1).reshape(place.shape[0], COLUMNS) != 0
+
+
+@triton.jit(do_not_specialize=["start", "size"])
 def _normalize(
     x: tl.tensor,
     order: tl.tensor,
+    marks: tl.tensor,
     means: tl.tensor,
+    variances: tl.tensor,
     origin: tl.tensor,
     factors: tl.tensor,
+    peaks: tl.tensor,
     parts: tl.tensor,
     units: tl.tensor,
     constants: tl.tensor,
@@ -149,6 +213,8 @@ def _normalize(
         k = first + tl.arange(0, COLUMNS)
         scores = products(rows, unit, origin, factors, parts, units, k, D, F, True)
         scores += tl.load(constants + k)[None, :]
+        if marks is not None:
+            scores = tl.where(_supported(marks, place, live, first, columns, COLUMNS), scores, LOWEST)
         if kept_scores is not None:
             tl.store(kept_scores + place[:, None] * columns + k[None, :], scores, live[:, None])
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -156,25 +222,23 @@ def _normalize(
         odds = odds * tl.exp2(top - new_top) + tl.sum(tl.exp2(scores - new_top[:, None]), 1)
         top = new_top
     owned = odds < 1 + MIN_POSTERIOR
-    tl.store(log_densities + place, top + tl.log2(odds), live)
     tl.store(row_units + place, unit, live)
     tl.store(owners + place, tl.where(owned, owner, -1), live)
 
+    distances = tl.zeros((ROWS, 16), tl.float32)
     for first in tl.range(0, F // 2, 16, loop_unroll_factor=2):
         d = first + tl.arange(0, 16)[None, :]
         centre, factor = tl.load(origin + d, d < D, 0.0), tl.load(factors + d, d < D, 0.0)
-        pivot = tl.where(
-            owned[:, None], tl.load(means + owner[:, None] * D + d, owned[:, None] & (d < D), 0.0), centre
-        )
-        residual = (tl.load(rows + d, d < D, 0.0) - pivot) * factor
-        scaled = residual * (1 / unit)[:, None]
-        pairs = tl.interleave(scaled, scaled * (residual + 2 * (pivot - centre) * factor))
-        store_parts(
-            features + place[:, None] * (2 * F) + 2 * first + tl.arange(0, 32)[None, :],
-            pairs,
-            live[:, None],
-            F,
-        )
+        at, wanted = owner[:, None] * D + d, owned[:, None] & (d < D)
+        pivot = tl.where(owned[:, None], tl.load(means + at, wanted, 0.0), centre)
+        residual = tl.load(rows + d, d < D, 0.0) - pivot
+        distances += residual * residual / tl.load(variances + at, wanted, 1.0)
+        scaled = residual * factor * (1 / unit)[:, None]
+        pairs = tl.interleave(scaled, scaled * (residual + 2 * (pivot - centre)) * factor)
+        target = features + place[:, None] * (2 * F) + 2 * first + tl.arange(0, 32)[None, :]
+        store_parts(target, pairs, live[:, None], F)
+    exact = tl.load(peaks + owner) - tl.sum(distances, 1) * (0.5 * LOG2_E)
+    tl.store(log_densities + place, tl.where(owned, exact, top + tl.log2(odds)), live)
 
 
 @triton.jit
@@ -188,6 +252,7 @@ def _load_parts(
 @triton.jit(do_not_specialize=["count"])
 def _accumulate(
     offsets: tl.tensor,
+    marks: tl.tensor,
     parts: tl.tensor,
     units: tl.tensor,
     constants: tl.tensor,
@@ -249,6 +314,9 @@ def _accumulate(
             if TAIL > 0:
                 scores = dot(*tail_table, tail[0].T, tail[1].T, scores)
             scores = scores * row_unit * unit + constant
+            if marks is not None:
+                supported = _supported(marks, place, live, role % tiles * COLUMNS, columns, COLUMNS)
+                scores = tl.where(supported.T, scores, LOWEST)
         else:
             scores = tl.load(kept_scores + place[None, :] * columns + k[:, None], live[None, :], 0.0)
         q = tl.exp2(tl.minimum(scores - log_density[None, :], 0.0))

@@ -97,7 +97,7 @@ def _select(
     slot = tl.arange(0, SLOTS)[None, :]
     tl.store(indices + row[:, None] * k + slot, chosen, (row < N)[:, None] & (slot < k))
     worst = tl.min(best, 1)
-    tl.store(doubtful + row, worst - runner_up < ROUNDING * (1 + D / 256) * (square + tl.abs(worst)), row < N)
+    tl.store(doubtful + row, worst - runner_up < (square + tl.abs(worst)) * ROUNDING * (1 + D / 256), row < N)
 
 
 @triton.jit(do_not_specialize=["N"])

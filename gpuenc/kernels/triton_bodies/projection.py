@@ -5,13 +5,13 @@ from torch import Tensor
 from gpuenc.kernels.triton_bodies.product import Table, extent, products, tiling_for, unit_for
 
 
-def project(x: Tensor, origin: Tensor, axes: Tensor) -> Tensor:
+def project(x: Tensor, origin: Tensor, axes: Tensor, bias: Tensor) -> Tensor:
     (N, D), M = x.shape, len(axes)
     tiling = tiling_for(M, x.device)
     parts, units, _ = Table.of(axes, None, tiling.columns)
     coordinates = x.new_empty(N, M)
     grid = (triton.cdiv(N, tiling.rows), len(units) // tiling.columns)
-    _project[grid](x, origin, parts, units, coordinates, N, M, D, parts.shape[2], **tiling.options)
+    _project[grid](x, origin, parts, units, bias, coordinates, N, M, D, parts.shape[2], **tiling.options)
     return coordinates
 
 
@@ -21,6 +21,7 @@ def _project(
     origin: tl.tensor,
     parts: tl.tensor,
     units: tl.tensor,
+    bias: tl.tensor,
     coordinates: tl.tensor,
     N: tl.tensor,
     M: tl.constexpr,
@@ -34,4 +35,5 @@ def _project(
     rows = x + tl.minimum(row, N - 1) * D
     largest, _ = extent(rows, origin, None, D)
     tile = products(rows, unit_for(largest), origin, None, parts, units, columns, D, F, False)
+    tile += tl.load(bias + columns, columns < M)[None, :]
     tl.store(coordinates + row * M + columns[None, :], tile, (row < N) & (columns < M)[None, :])

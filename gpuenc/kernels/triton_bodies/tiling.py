@@ -8,6 +8,9 @@ import triton
 import triton.language as tl
 
 
+SMALLEST_SHARED_MEMORY = 99 * 1024
+
+
 class Tiling(NamedTuple):
     rows: int
     columns: int
@@ -28,7 +31,7 @@ class Tiling(NamedTuple):
 def shared_memory(device: torch.device) -> int:
     """Bytes of shared memory that one program may use. The interpreter gets the smallest cards' tiles."""
     if device.type != "cuda":
-        return 99 * 1024
+        return SMALLEST_SHARED_MEMORY
     return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
 
 
