@@ -5,7 +5,7 @@ one device and one floating-point type.
 """
 
 from gpuenc.kernels.backends import Primitive
-from gpuenc.kernels.torch_bodies import moments, neighbors, projection, residuals, sift
+from gpuenc.kernels.torch_bodies import moments, neighbors, projection, residuals, sift, subset
 
 orientation_cells = Primitive(sift.orientation_cells, "numba", "triton")
 project = Primitive(projection.project, "numba", "triton")
@@ -14,3 +14,4 @@ sum_residuals = Primitive(residuals.sum_residuals, "numba", "triton")
 mixture_moments = Primitive(moments.mixture_moments, "numba", "triton")
 mixture_densities = Primitive(moments.mixture_densities)
 smooth = Primitive(sift.smooth)
+densest_subset = Primitive(subset.densest_subset, "numba", "triton")
