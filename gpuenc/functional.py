@@ -12,7 +12,7 @@ import torch
 from gpuenc.arrays import device_of, like
 from gpuenc.codebooks.mixture import Mixture
 from gpuenc.descriptors import Descriptors, as_descriptors
-from gpuenc.encoders import fisher
+from gpuenc.encoders import fisher, kdn
 from gpuenc.encoders.regions import Pyramid, Regions
 from gpuenc.features import sift
 from gpuenc.features.pictures import as_items, pack, prepare, warn_too_small
@@ -53,6 +53,35 @@ def fisher_vector(
     batch, regions = _placed(sets, pyramid)
     mixture = Mixture.checked(weights, means, variances, batch.values)
     return like(fisher.fisher_vector(batch, mixture, regions, improved, power, weight_block), sets)
+
+
+def kdn_fisher_vector(
+    sets: Any,
+    weights: Any,
+    means: Any,
+    variances: Any,
+    directions: Any,
+    candidates: int = 20,
+    keep: int = 15,
+    *,
+    keep_best: bool = False,
+    improved: bool = True,
+    power: float = 0.5,
+    pyramid: Pyramid = None,
+    weight_block: bool = False,
+) -> Any:
+    """(B, 2 K D) KDN Fisher vectors, for a mixture and its components' (K, D) principal directions.
+
+    The signs and lengths of the directions do not matter. The other parameters are those of
+    `KDNFisherVector`. Gradients hold each descriptor's kept components fixed.
+    """
+    fisher.check_normalization(improved, power, weight_block)
+    batch, regions = _placed(sets, pyramid)
+    mixture = Mixture.checked(weights, means, variances, batch.values)
+    kdn.check_neighborhood(candidates, keep, keep_best, len(mixture.means))
+    directions = kdn.checked_directions(directions, mixture, batch.values)
+    support = kdn.densest_neighborhoods(batch.values, mixture, directions, candidates, keep, keep_best)
+    return like(fisher.fisher_vector(batch, mixture, regions, improved, power, weight_block, support), sets)
 
 
 def _placed(sets: Any, pyramid: Pyramid) -> tuple[Descriptors, Regions]:

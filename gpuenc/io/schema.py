@@ -24,11 +24,14 @@ CLASS_NAMES = (
     "FisherVector",
     "GaussianMixture",
     "ImageEncoder",
+    "KDNFisherVector",
     "KMeans",
     "KorniaSIFT",
     "LinearSVC",
+    "LocalGaussians",
     "PCA",
     "Pipeline",
+    "SparseFisherVector",
 )
 
 # These describe a machine, not a model. (`memory` is a Pipeline's cache folder.)

@@ -1,0 +1,111 @@
+"""Fisher vectors in which each descriptor is shared among a few components only."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuenc import kernels
+from gpuenc.arrays import Device, send, to_numpy
+from gpuenc.chunks import chunks
+from gpuenc.codebooks.assignment import check_enough_rows, column_variances
+from gpuenc.codebooks.kmeans import KMeans
+from gpuenc.codebooks.mixture import Mixture, _describe_cells
+from gpuenc.encoders.fisher import FisherVector
+from gpuenc.encoders.regions import Pyramid
+from gpuenc.parameters import check_integer
+
+
+@torch.no_grad()
+def likeliest(x: Tensor, mixture: Mixture, k: int) -> Tensor:
+    """(N, k) components of largest posterior, in no set order."""
+    components = torch.empty(len(x), k, dtype=torch.int64, device=x.device)
+    for rows in chunks(len(x), max(mixture.means.shape), x.device):
+        densities = kernels.mixture_densities(x[rows], *mixture)
+        best = densities.max(dim=1, keepdim=True) if k == 1 else densities.topk(k, dim=1, sorted=False)
+        components[rows] = best.indices
+    return components
+
+
+def check_count(name: str, value: int, limit_name: str, limit: int) -> None:
+    check_integer(name, value)
+    if value > limit:
+        raise ValueError(f"{name}={value} must not be more than {limit_name}={limit}")
+
+
+class SparseFisherVector(FisherVector):
+    """A Fisher vector that keeps each descriptor's largest posteriors, and renormalises them (Lu et al.).
+
+    Args:
+        neighbors: k, how many components share a descriptor. With 1 this is VLFeat's "fast" Fisher vector.
+
+    The other parameters, and the attribute, are those of `FisherVector`.
+    """
+
+    def __init__(
+        self,
+        n_components: int = 64,
+        *,
+        neighbors: int = 5,
+        pyramid: Pyramid = None,
+        improved: bool = True,
+        power: float = 0.5,
+        weight_block: bool = False,
+        n_samples: int = 256_000,
+        max_iter: int = 50,
+        tol: float = 1e-3,
+        engine: str = "torch",
+        random_state: Any = None,
+        device: Device = "auto",
+    ) -> None:
+        super().__init__(
+            n_components,
+            pyramid=pyramid,
+            improved=improved,
+            power=power,
+            weight_block=weight_block,
+            n_samples=n_samples,
+            max_iter=max_iter,
+            tol=tol,
+            engine=engine,
+            random_state=random_state,
+            device=device,
+        )
+        self.neighbors = neighbors
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        check_count("neighbors", self.neighbors, "n_components", self.n_components)
+
+    def _support(self, x: Tensor, mixture: Mixture) -> Tensor:
+        # `set_params` may have changed n_components since the fit.
+        check_count("neighbors", self.neighbors, "the fitted n_components", len(mixture.means))
+        return self._choose(x, mixture, int(self.neighbors))
+
+    def _choose(self, x: Tensor, mixture: Mixture, k: int) -> Tensor:
+        return likeliest(x, mixture, k)
+
+
+class LocalGaussians(SparseFisherVector):
+    """A Fisher vector over k-means cells with one diagonal Gaussian each, and no EM (after Nakayama).
+
+    A descriptor is shared among the `neighbors` cells with the nearest centres. `max_iter`, `tol` and
+    `engine` are those of `KMeans`, and the other parameters those of `FisherVector`.
+
+    Attributes:
+        mixture_: a `GaussianMixture` of the cells' shares of the rows, their centres and their variances.
+    """
+
+    def _choose(self, x: Tensor, mixture: Mixture, k: int) -> Tensor:
+        return kernels.nearest(x.detach(), mixture.means, k)
+
+    def _fit_codebook(self, rows: Tensor, seed: int) -> None:
+        check_enough_rows(len(rows), "n_components", self.n_components)
+        settings = {name: getattr(self, name) for name in ("max_iter", "tol", "engine", "device")}
+        centers = KMeans(self.n_components, random_state=seed, **settings).fit(rows).cluster_centers_
+        self.mixture_ = model = self._mixture(seed)
+        floor = model.variance_floor * (float(column_variances(rows).max()) or 1)
+        model.weights_, model.covariances_ = map(
+            to_numpy, _describe_cells(rows, send(centers, rows.device), floor)
+        )
+        model.means_, model.n_features_in_ = centers, rows.shape[1]
