@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks.cases import em, fisher, kdn, lloyd, pipeline, sift
+from benchmarks.cases import em, fisher, gram, kdn, lloyd, pipeline, sift, words
 from benchmarks.report import describe_setting, markdown, with_table
 from benchmarks.source import GPU_LOAD, Load, Source
 from benchmarks.timing import measure
@@ -17,7 +17,19 @@ from gpuenc.io.atomic import check_output, write_bytes
 
 CASES = {
     case.name: case
-    for case in (sift.SIFT, fisher.FISHER, kdn.KDN, em.EM, lloyd.LLOYD, pipeline.PIPELINE, pipeline.COMMAND)
+    for case in (
+        sift.SIFT,
+        fisher.FISHER,
+        kdn.KDN,
+        em.EM,
+        lloyd.LLOYD,
+        words.BOW,
+        words.VLAD,
+        words.LLC,
+        gram.GRAM,
+        pipeline.PIPELINE,
+        pipeline.COMMAND,
+    )
 }
 ROOMY_GPU_BYTES = 32e9  # enough for the workers of all cases at once
 

@@ -4,10 +4,13 @@ from .codebooks.kmeans import KMeans as KMeans
 from .codebooks.mixture import GaussianMixture as GaussianMixture
 from .codebooks.pca import PCA as PCA
 from .descriptors import Descriptors as Descriptors
+from .encoders.bag_of_words import BagOfWords as BagOfWords
 from .encoders.fisher import FisherVector as FisherVector
 from .encoders.kdn import KDNFisherVector as KDNFisherVector
+from .encoders.llc import LLC as LLC
 from .encoders.local_fisher import LocalGaussians as LocalGaussians
 from .encoders.local_fisher import SparseFisherVector as SparseFisherVector
+from .encoders.vlad import VLAD as VLAD
 from .features.kornia_sift import KorniaSIFT as KorniaSIFT
 from .features.sift import DenseSIFT as DenseSIFT
 from .io.images import read_image as read_image

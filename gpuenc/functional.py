@@ -9,11 +9,16 @@ from typing import Any
 
 import torch
 
-from gpuenc.arrays import device_of, like
+from gpuenc import kernels
+from gpuenc.arrays import as_rows, device_of, like
 from gpuenc.codebooks.mixture import Mixture
 from gpuenc.descriptors import Descriptors, as_descriptors
+from gpuenc.encoders import bag_of_words as _bag
 from gpuenc.encoders import fisher, kdn
+from gpuenc.encoders import llc as _llc
+from gpuenc.encoders import vlad as _vlad
 from gpuenc.encoders.regions import Pyramid, Regions
+from gpuenc.encoders.words import as_words, check_assignment
 from gpuenc.features import sift
 from gpuenc.features.pictures import as_items, pack, prepare, warn_too_small
 from gpuenc.kernels.layout import SiftFrames, SiftScale
@@ -82,6 +87,71 @@ def kdn_fisher_vector(
     directions = kdn.checked_directions(directions, mixture, batch.values)
     support = kdn.densest_neighborhoods(batch.values, mixture, directions, candidates, keep, keep_best)
     return like(fisher.fisher_vector(batch, mixture, regions, improved, power, weight_block, support), sets)
+
+
+def bag_of_words(
+    sets: Any,
+    centers: Any,
+    *,
+    levels: int = 0,
+    pyramid: Pyramid = None,
+    assignment: str = "hard",
+    sigma: float | None = None,
+) -> Any:
+    """(B, K) histograms over (K, D) centres, each of which sums to 1.
+
+    The other parameters are those of `BagOfWords`. Soft assignment needs `sigma`, and only it has gradients.
+    """
+    check_assignment(assignment, _bag.ASSIGNMENTS, sigma, learned=False)
+    batch, regions = _placed(sets, _bag.pyramid_of(levels, pyramid))
+    centers = as_words("centers", centers, batch.values)
+    return like(_bag.bag_of_words(batch, centers, regions, levels, sigma), sets)
+
+
+def vlad(
+    sets: Any,
+    centers: Any,
+    *,
+    pyramid: Pyramid = None,
+    assignment: str = "hard",
+    sigma: float | None = None,
+    by_mass: bool = False,
+    power: float = 1.0,
+    per_block: bool = True,
+) -> Any:
+    """(B, K D) sums of residuals to (K, D) centres, scaled to unit length by block and then as a whole.
+
+    The other parameters are those of `VLAD`. Soft assignment needs `sigma`.
+    """
+    check_assignment(assignment, _vlad.ASSIGNMENTS, sigma, learned=False)
+    _vlad.check_normalization(by_mass, power, per_block)
+    batch, regions = _placed(sets, pyramid)
+    centers = as_words("centers", centers, batch.values)
+    return like(_vlad.vlad(batch, centers, regions, assignment, sigma, by_mass, power, per_block), sets)
+
+
+def llc(
+    sets: Any, atoms: Any, neighbors: int = 5, *, nonnegative: bool = False, pyramid: Pyramid = None
+) -> Any:
+    """(B, K) locality-constrained codes over (K, D) atoms, max-pooled and scaled to unit length.
+
+    The other parameters are those of `LLC`.
+    """
+    batch, regions = _placed(sets, pyramid)
+    atoms = as_words("atoms", atoms, batch.values)
+    _llc.check_coding(neighbors, nonnegative, len(atoms), "len(atoms)")
+    return like(_llc.llc(batch, atoms, regions, int(neighbors), nonnegative), sets)
+
+
+def intersection_kernel(a: Any, b: Any) -> Any:
+    """(len(a), len(b)) values of Σ min(a, b), for two matrices with one histogram in each row."""
+    left = as_rows(a)
+    right = as_rows(b, left.device)
+    if left.shape[1] != right.shape[1]:
+        raise ValueError(
+            f"a and b must have one width, not shapes {tuple(left.shape)} and {tuple(right.shape)}"
+        )
+    return like(kernels.additive_gram(left, right.to(left.dtype), False), a)
 
 
 def _placed(sets: Any, pyramid: Pyramid) -> tuple[Descriptors, Regions]:

@@ -20,6 +20,7 @@ from gpuenc.parameters import check_choice
 
 # The only classes that a file can name.
 CLASS_NAMES = (
+    "BagOfWords",
     "DenseSIFT",
     "FisherVector",
     "GaussianMixture",
@@ -28,9 +29,11 @@ CLASS_NAMES = (
     "KMeans",
     "KorniaSIFT",
     "LinearSVC",
+    "LLC",
     "LocalGaussians",
     "PCA",
     "Pipeline",
+    "VLAD",
     "SparseFisherVector",
 )
 

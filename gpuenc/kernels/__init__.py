@@ -5,7 +5,16 @@ one device and one floating-point type.
 """
 
 from gpuenc.kernels.backends import Primitive
-from gpuenc.kernels.torch_bodies import moments, neighbors, projection, residuals, sift, subset
+from gpuenc.kernels.torch_bodies import (
+    gram,
+    locality,
+    moments,
+    neighbors,
+    projection,
+    residuals,
+    sift,
+    subset,
+)
 
 orientation_cells = Primitive(sift.orientation_cells, "numba", "triton")
 project = Primitive(projection.project, "numba", "triton")
@@ -15,3 +24,5 @@ mixture_moments = Primitive(moments.mixture_moments, "numba", "triton")
 mixture_densities = Primitive(moments.mixture_densities)
 smooth = Primitive(sift.smooth)
 densest_subset = Primitive(subset.densest_subset, "numba", "triton")
+solve_locally = Primitive(locality.solve_locally, "numba", "triton")
+additive_gram = Primitive(gram.additive_gram, "numba", "triton")

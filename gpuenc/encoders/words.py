@@ -1,0 +1,78 @@
+"""What the encoders over a k-means vocabulary share: fitting it, and assigning rows to its words."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuenc import kernels
+from gpuenc.arrays import as_shaped, send, share
+from gpuenc.codebooks.kmeans import KMeans
+from gpuenc.descriptors import Descriptors
+from gpuenc.encoders.base import Encoder
+from gpuenc.encoders.regions import Regions
+from gpuenc.parameters import check_choice, check_number
+
+
+class WordEncoder(Encoder):
+    """An encoder whose codebook is the centres of `kmeans_`."""
+
+    n_clusters: int
+    max_iter: int
+    tol: float
+    engine: str
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        self._kmeans(None).check_parameters()
+
+    def _fit_codebook(self, rows: Tensor, seed: int) -> None:
+        self.kmeans_ = self._kmeans(seed).fit(rows)
+        self.sigma_ = math.sqrt(self.kmeans_.inertia_ / rows.numel()) or 1.0
+        del self.kmeans_.labels_  # those of a sample that is gone would outweigh the centres in a file
+
+    def _kmeans(self, seed: int | None) -> KMeans:
+        settings = {name: getattr(self, name) for name in ("max_iter", "tol", "engine", "device")}
+        return KMeans(self.n_clusters, random_state=seed, **settings)
+
+    def _centers_for(self, sets: Descriptors) -> Tensor:
+        return send(self.kmeans_.cluster_centers_, sets.device, sets.values.dtype)
+
+
+def as_words(name: str, data: Any, rows: Tensor) -> Tensor:
+    """A user's (K, D) centres or atoms, for these (N, D) rows."""
+    words = share(data)
+    return as_shaped(name, words, (max(len(words), 1) if words.ndim else 1, rows.shape[1]), rows)
+
+
+def check_assignment(
+    assignment: str, choices: tuple[str, ...], sigma: float | None, *, learned: bool
+) -> None:
+    """`learned` says whether a σ that is not given can come from fitting."""
+    check_choice("assignment", assignment, choices)
+    if sigma is not None and assignment != "soft":
+        raise ValueError(f"sigma={sigma!r} needs assignment='soft', not {assignment!r}")
+    if sigma is not None or (assignment == "soft" and not learned):
+        check_number("sigma", sigma)
+
+
+def bins_of(sets: Descriptors, regions: Regions, words: Tensor, K: int) -> Tensor:
+    """(N, k) places in a flat (B × cells, K) table, for each row's k words."""
+    return torch.add(words, regions.cell_of_rows(sets).long()[:, None], alpha=K)
+
+
+def count_bins(bins: Tensor, cells: int, K: int) -> Tensor:
+    """(cells, K) int32 counts. Unlike `bincount`, this does not wait for a GPU."""
+    counts = torch.zeros(cells * K, dtype=torch.int32, device=bins.device)
+    return counts.scatter_add_(0, bins.flatten(), counts.new_ones(1).expand(bins.numel())).view(cells, K)
+
+
+def soft_sums(sets: Descriptors, centers: Tensor, regions: Regions, sigma: float) -> tuple[Tensor, Tensor]:
+    """Σ q and Σ q (x − c) / σ in each cell, for q ∝ exp(−|x − c|² / 2σ²): the moments of a round mixture."""
+    weights, variances = (
+        centers.new_full((len(centers),), 1 / len(centers)),
+        torch.full_like(centers, sigma**2),
+    )
+    moments = kernels.mixture_moments(sets.values, regions.segments(sets), weights, centers, variances)
+    return moments.mass, moments.deviations[:, 0]
