@@ -1,4 +1,5 @@
 from . import functional as functional
+from .classifiers.kernel_svc import KernelSVC as KernelSVC
 from .classifiers.linear_svc import LinearSVC as LinearSVC
 from .codebooks.kmeans import KMeans as KMeans
 from .codebooks.mixture import GaussianMixture as GaussianMixture

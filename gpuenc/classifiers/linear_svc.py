@@ -7,18 +7,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from sklearn.base import ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import accuracy_score
 from sklearn.utils.class_weight import compute_class_weight
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, column_or_1d
 from torch import Tensor
 
-from gpuenc.arrays import Array, Device, as_rows, device_of, like, resolve_device, send, share, to_numpy
+from gpuenc.arrays import Device, as_rows, resolve_device, send, share, to_numpy
+from gpuenc.classifiers.base import Classifier
 from gpuenc.classifiers.spaces import FeatureSpace, SampleSpace, Space, product
 from gpuenc.classifiers.squared_hinge import minimize
-from gpuenc.estimator import Estimator
 from gpuenc.parameters import check_choice, check_flags, check_integer, check_number
 
 _GROUP_VALUES = 2**23  # bounds the solver's classes × samples arrays
@@ -28,7 +24,7 @@ _SCORING_VALUES = 2**25
 _uploads: WeakKeyDictionary["LinearSVC", tuple[np.ndarray, Tensor]] = WeakKeyDictionary()
 
 
-class LinearSVC(ClassifierMixin, Estimator):
+class LinearSVC(Classifier):
     """One-vs-rest linear SVM with the objective of scikit-learn's `LinearSVC`.
 
     Each class minimises ½(|w|² + b²) + C Σ max(0, 1 − y(w·x + b))². Training is deterministic and does
@@ -84,11 +80,8 @@ class LinearSVC(ClassifierMixin, Estimator):
         self.check_parameters()
         device = resolve_device(self.device, X)
         rows = as_rows(X).detach()
-        labels = _as_labels(y, len(rows))
-        classes, members = np.unique(labels, return_inverse=True)
-        if len(classes) < 2:
-            raise ValueError(f"training needs at least 2 classes, but y has {len(classes)} class: {classes}")
-        class_costs = self.C * compute_class_weight(self.class_weight, classes=classes, y=labels)
+        classes, members = self._classes_of(y, len(rows))
+        class_costs = self.C * compute_class_weight(self.class_weight, classes=classes, y=classes[members])
 
         space: Space
         if len(rows) <= rows.shape[1]:
@@ -99,23 +92,6 @@ class LinearSVC(ClassifierMixin, Estimator):
         self.coef_, self.intercept_ = map(to_numpy, space.to_model(solutions))
         self.classes_, self.n_features_in_ = classes, rows.shape[1]
         return self
-
-    def decision_function(self, X: Any) -> Array:
-        """(N, classes) scores; with two classes, (N,) scores that are positive for the second."""
-        scores = self._scores(X)
-        return like(scores[:, 0] if len(self.classes_) == 2 else scores, X)
-
-    def predict(self, X: Any) -> Array:
-        """(N,) labels: a tensor for a tensor, unless the labels are text."""
-        scores = self._scores(X)
-        best = (scores[:, 0] > 0).long() if len(self.classes_) == 2 else scores.argmax(dim=1)
-        labels = self.classes_[to_numpy(best)]
-        return labels if device_of(X) is None or labels.dtype.kind not in "biuf" else like(share(labels), X)
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The fraction of samples that get their label."""
-        predicted = _on_host(self.predict(X))
-        return accuracy_score(_as_labels(y, len(predicted)), predicted, sample_weight=_on_host(sample_weight))
 
     def _solve(self, space: Space, members: Tensor, class_costs: Tensor) -> tuple[Tensor, int]:
         binary = len(class_costs) == 2
@@ -133,13 +109,11 @@ class LinearSVC(ClassifierMixin, Estimator):
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return torch.cat(solutions), max(steps)
 
-    def _scores(self, X: Any) -> Tensor:
-        check_is_fitted(self)
-        rows = as_rows(X, width=self.n_features_in_).detach()
-        coef = self._coef_on(resolve_device(self.device, X))
+    def _scores(self, rows: Tensor, device: torch.device) -> Tensor:
+        coef = self._coef_on(device)
         chunks = rows.split(max(_SCORING_VALUES // self.n_features_in_, 1))
         scores = torch.cat([product(send(chunk, coef.device, coef.dtype), coef.T) for chunk in chunks])
-        return (scores + send(self.intercept_, coef.device)).to(rows.dtype)
+        return scores + send(self.intercept_, coef.device)
 
     def _coef_on(self, device: torch.device) -> Tensor:
         """A view of `coef_` on the CPU. A GPU keeps one float64 copy, safe from TF32 and autocast."""
@@ -151,17 +125,3 @@ class LinearSVC(ClassifierMixin, Estimator):
             upload = send(self.coef_, device, torch.float64)
             _uploads[self] = (self.coef_, upload)
         return upload
-
-
-def _on_host(values: Any) -> Any:
-    return to_numpy(values) if isinstance(values, Tensor) else values
-
-
-def _as_labels(y: Any, count: int) -> np.ndarray:
-    if y is None:
-        raise ValueError("LinearSVC requires y to be passed, but the target y is None")
-    labels = column_or_1d(_on_host(y), warn=True)
-    if len(labels) != count:
-        raise ValueError(f"there are {count} samples, but {len(labels)} labels")
-    check_classification_targets(labels)
-    return labels

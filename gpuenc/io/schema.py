@@ -26,6 +26,7 @@ CLASS_NAMES = (
     "GaussianMixture",
     "ImageEncoder",
     "KDNFisherVector",
+    "KernelSVC",
     "KMeans",
     "KorniaSIFT",
     "LinearSVC",
