@@ -26,13 +26,13 @@ def _panels(rows: Tensor) -> Tensor:
     return panels
 
 
-@triton.jit(do_not_specialize=["across", "D"])
+@triton.jit(do_not_specialize=["across"])
 def _additive_gram(
     left: tl.tensor,
     right: tl.tensor,
     gram: tl.tensor,
     across: tl.tensor,
-    D: tl.tensor,
+    D: tl.constexpr,
     CHI2: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:

@@ -1,5 +1,8 @@
 """Small systems that stay in registers: a matrix is a tuple of entries, each a vector over the rows."""
 
+# mypy: disable-error-code="assignment"
+# (The tuples grow while the kernel compiles, which mypy takes for a change of type.)
+
 import triton
 import triton.language as tl
 from torch import Tensor
