@@ -53,6 +53,8 @@ def share(data: Any) -> Tensor:
     """View an array as a tensor of its own type, with a copy only where torch cannot describe its layout."""
     if isinstance(data, Tensor):
         return data
+    if hasattr(data, "toarray"):
+        raise TypeError("sparse matrices are not supported: pass `matrix.toarray()`")
     array = np.asarray(data)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"expected an array of real numbers, not one of {array.dtype}")

@@ -111,7 +111,7 @@ class Descriptors:
         """Append x − ½ and y − ½ to every descriptor."""
         if self.positions is None:
             raise ValueError("x and y cannot be appended: these descriptors have no positions")
-        return self.with_values(torch.cat([self.values, self.positions - 0.5], dim=1))
+        return self.with_values(torch.cat([self.values, self.positions.to(self.values.dtype) - 0.5], dim=1))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -126,6 +126,8 @@ class Descriptors:
     def __getitem__(self, index: slice | Sequence[Any] | np.ndarray | Tensor) -> Descriptors: ...
 
     def __getitem__(self, index: Any) -> Tensor | Descriptors:
+        if isinstance(index, tuple) and len(index) == 2 and index[1] is ...:  # scikit-learn's spelling
+            index = index[0]
         if isinstance(index, Tensor):
             index = index.numpy(force=True)
         bounds = self.offsets.numpy()

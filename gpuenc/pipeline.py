@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from gpuenc.arrays import Device, device_of, download_ahead, resolve_device, send
+from gpuenc.chunks import batch_budget
 from gpuenc.codebooks.pca import PCA
 from gpuenc.descriptors import Descriptors, offsets_of
 from gpuenc.encoders.base import Encoder
@@ -130,8 +131,9 @@ class ImageEncoder(TransformerMixin, Estimator):
     def _describe(
         self, items: Sequence[Any], order: Sequence[int], on_error: OnError, reserve: int = 0
     ) -> Generator[tuple[Sequence[int], Descriptors], None, None]:
+        device = resolve_device(self.device, items)
         with closing(read_ahead(items, order, not self._features.color, self.max_side, on_error)) as pictures:
-            yield from self._features.describe_batches(pictures, resolve_device(self.device, items), reserve)
+            yield from self._features.describe_batches(pictures, device, batch_budget(device), reserve)
 
     def _reduce(self, sets: Descriptors, pca: PCA | None) -> Descriptors:
         if pca is not None:
@@ -166,7 +168,6 @@ class ImageEncoder(TransformerMixin, Estimator):
         self, items: Sequence[Any], on_error: OnError, progress: Progress
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         check_is_fitted(self)
-        self.check_parameters()
         too_small = []
         for indices, sets in self._describe(items, range(len(items)), on_error, self.encoder_.footprint):
             too_small += [indices[place] for place in sets.empty_items()]

@@ -126,7 +126,9 @@ def test_every_contender_does_the_references_work(case, name, contender, source,
     data, reference = case.prepare(source)
     job = contender(data, "cpu")
     if job.sample:
-        assert references.relative_error(np.asarray(job.sample()), reference) < 0.01
+        # The peers' float32 loses digits in the narrow component that takes the zero rows.
+        limit = 1e-3 if name == OURS else 0.02
+        assert references.relative_error(np.asarray(job.sample()), reference) < limit
     if not case.once:  # a command's sample has already run it
         assert 2 <= job.count(job.run()) <= 3
 

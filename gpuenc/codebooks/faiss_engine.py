@@ -1,18 +1,24 @@
 """Lloyd's steps in faiss."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from gpuenc.arrays import send, to_numpy
 
 
-def faiss_lloyd(x: Tensor, centers: Tensor, max_iter: int, cosine: bool) -> tuple[Tensor, int]:
-    """The centres after at most `max_iter` steps on all rows, and the number of steps."""
+def import_faiss() -> Any:
     try:
-        import faiss  # not sooner: on macOS its OpenMP clashes with torch's
+        import faiss  # only on request: on macOS its OpenMP clashes with torch's
     except ImportError as error:
         raise ImportError('engine="faiss" needs faiss: pip install faiss-cpu (or faiss-gpu)') from error
+    return faiss
 
+
+def faiss_lloyd(x: Tensor, centers: Tensor, max_iter: int, cosine: bool) -> tuple[Tensor, int]:
+    """The centres after at most `max_iter` steps on all rows, and the number of steps."""
+    faiss = import_faiss()
     origin = torch.zeros_like(x[0]) if cosine else x.mean(dim=0)  # faiss expands squares in float32
     kmeans = faiss.Kmeans(
         x.shape[1],

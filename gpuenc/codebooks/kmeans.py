@@ -13,7 +13,7 @@ from torch.nn.functional import normalize
 from gpuenc import kernels
 from gpuenc.arrays import Device, as_shaped, like, send, to_numpy
 from gpuenc.codebooks.assignment import assign, check_enough_rows, column_variances, squared_distances
-from gpuenc.codebooks.faiss_engine import faiss_lloyd
+from gpuenc.codebooks.faiss_engine import faiss_lloyd, import_faiss
 from gpuenc.codebooks.seeding import kmeans_plus_plus
 from gpuenc.estimator import Estimator
 from gpuenc.kernels.layout import Segments
@@ -65,6 +65,8 @@ class KMeans(ClusterMixin, Estimator):
         check_number("tol", self.tol, allow_zero=True)
         check_choice("metric", self.metric, ("euclidean", "cosine"))
         check_choice("engine", self.engine, ("torch", "faiss"))
+        if self.engine == "faiss":
+            import_faiss()
         if isinstance(self.init, str):
             check_choice("init", self.init, ("k-means++", "random"))
 
@@ -104,6 +106,8 @@ class KMeans(ClusterMixin, Estimator):
             centers = kmeans_plus_plus(x, self.n_clusters, rng)
         if self.engine == "faiss":
             centers, steps = faiss_lloyd(x, centers, self.max_iter, self.metric == "cosine")
+            if len(assign(x, centers).unique()) < len(centers):  # faiss's own repair fails near the origin
+                centers, _ = self._lloyd(x, centers)
         else:
             centers, steps = self._lloyd(x, centers)
         inertia, labels = _inertia(x, centers)
@@ -111,13 +115,15 @@ class KMeans(ClusterMixin, Estimator):
 
     def _lloyd(self, x: Tensor, centers: Tensor) -> tuple[Tensor, int]:
         tolerance = self.tol and self.tol * float(column_variances(x).mean())
+        labels = x.new_full((len(x),), -1, dtype=torch.int64)
         for step in range(1, self.max_iter + 1):
-            labels = assign(x, centers)
+            previous, labels = labels, assign(x, centers)
             clusters = Segments.by_key(labels, len(centers))
             sizes = clusters.lengths
             moved = centers + kernels.sum_residuals(x, clusters, centers) / sizes.clamp(min=1)[:, None]
             moved = self._in_metric(moved)
-            shift, smallest = torch.stack([(moved - centers).square().sum(), sizes.min()]).tolist()
+            shift = (moved - centers).square().sum() * (labels != previous).any()  # or else it is rounding
+            shift, smallest = torch.stack([shift, sizes.min()]).tolist()
             restarted = smallest == 0 and _restart_empty(x, moved, labels, sizes)
             centers = moved
             if shift <= tolerance and not restarted:

@@ -93,7 +93,7 @@ class GaussianMixture(DensityMixin, Estimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         x = self._rows_to_fit(X).detach()
         check_enough_rows(len(x), "n_components", self.n_components)
-        floor = self.variance_floor * (float(column_variances(x).max()) or 1)
+        floor = self.floor_for(x)
         mixture, whole, likelihood = self._start(x, floor), Segments.whole(x), -torch.inf
         for self.n_iter_ in range(1, self.max_iter + 1):  # noqa: B020
             moments = kernels.mixture_moments(x, whole, *mixture)
@@ -132,6 +132,10 @@ class GaussianMixture(DensityMixin, Estimator):
         moments = kernels.mixture_moments(x, Segments.whole(x), *self.mixture_for(x))
         return float(moments.log_likelihood[0] / len(x))
 
+    def floor_for(self, x: Tensor) -> float:
+        """The smallest variance allowed on these rows."""
+        return self.variance_floor * (float(column_variances(x).max()) or 1)
+
     def mixture_for(self, x: Tensor) -> Mixture:
         """The fitted arrays, with the device and type of `x`."""
         return Mixture(*(send(a, x.device, x.dtype) for a in (self.weights_, self.means_, self.covariances_)))
@@ -159,7 +163,7 @@ class GaussianMixture(DensityMixin, Estimator):
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # `fit` has its own
                 means = send(self._kmeans(x.device).fit(x).cluster_centers_, x.device)
         if self.weights_init is None or self.precisions_init is None:
-            weights, variances = _describe_cells(x, means, floor)
+            weights, variances = describe_cells(x, means, floor)
         if self.weights_init is not None:
             weights = as_shaped("weights_init", self.weights_init, shape[:1], x).detach()
         if self.precisions_init is not None:
@@ -167,7 +171,7 @@ class GaussianMixture(DensityMixin, Estimator):
         return Mixture.checked(weights, means, variances, x)
 
 
-def _describe_cells(x: Tensor, means: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+def describe_cells(x: Tensor, means: Tensor, floor: float) -> tuple[Tensor, Tensor]:
     """The share of the rows that lie nearest to each mean, and their variances around it."""
     labels = assign(x, means)
     cells = Segments.by_key(labels, len(means))

@@ -15,8 +15,8 @@ from gpuenc.arrays import send, to_numpy
 from gpuenc.codebooks.assignment import assign, squared_distances
 
 POOL = 1024
-PICKS = POOL // 8  # at most, in one round
-SPENT = 0.25  # a pool that has less of its weight left no longer stands for the data
+PICKS = POOL // 16  # at most, in one round
+SPENT = 0.5  # a pool that has less of its weight left no longer stands for the data
 
 
 def kmeans_plus_plus(x: Tensor, count: int, rng: np.random.Generator) -> Tensor:

@@ -70,7 +70,6 @@ class Encoder(TransformerMixin, Estimator):
     def transform(self, X: Any) -> Any:
         """(B, dimension) vectors. An empty set gives zeros."""
         check_is_fitted(self)
-        self.check_parameters()
         sets = as_descriptors(X)
         if sets.values.shape[1] != self.n_features_in_:
             raise ValueError(

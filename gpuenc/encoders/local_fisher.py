@@ -8,9 +8,9 @@ from torch import Tensor
 from gpuenc import kernels
 from gpuenc.arrays import Device, send, to_numpy
 from gpuenc.chunks import chunks
-from gpuenc.codebooks.assignment import check_enough_rows, column_variances
+from gpuenc.codebooks.assignment import check_enough_rows
 from gpuenc.codebooks.kmeans import KMeans
-from gpuenc.codebooks.mixture import Mixture, _describe_cells
+from gpuenc.codebooks.mixture import Mixture, describe_cells
 from gpuenc.encoders.fisher import FisherVector
 from gpuenc.encoders.regions import Pyramid
 from gpuenc.parameters import check_integer
@@ -104,8 +104,6 @@ class LocalGaussians(SparseFisherVector):
         settings = {name: getattr(self, name) for name in ("max_iter", "tol", "engine", "device")}
         centers = KMeans(self.n_components, random_state=seed, **settings).fit(rows).cluster_centers_
         self.mixture_ = model = self._mixture(seed)
-        floor = model.variance_floor * (float(column_variances(rows).max()) or 1)
-        model.weights_, model.covariances_ = map(
-            to_numpy, _describe_cells(rows, send(centers, rows.device), floor)
-        )
+        cells = describe_cells(rows, send(centers, rows.device), model.floor_for(rows))
+        model.weights_, model.covariances_ = map(to_numpy, cells)
         model.means_, model.n_features_in_ = centers, rows.shape[1]

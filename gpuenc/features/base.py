@@ -1,5 +1,6 @@
 """What every extractor of local features shares."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -39,18 +40,18 @@ class LocalFeatures(TransformerMixin, Estimator):
         items = as_items(X)
         device, home = resolve_device(self.device, items), device_of(items) or torch.device("cpu")
         pictures = ((index, prepare(item, index, not self.color)) for index, item in enumerate(items))
-        parts = [sets.to(home) for _, sets in self.describe_batches(pictures, device)]
+        # A result that stays where it is made needs the room anyway, and joining batches would copy it.
+        limit = sys.maxsize if device.type == home.type else batch_budget(device)
+        parts = [sets.to(home) for _, sets in self.describe_batches(pictures, device, limit)]
         sets = Descriptors.concatenate(parts or [self.describe(*pack([], [], home, not self.color))])
         warn_too_small(items, sets.empty_items())
         return sets.with_xy() if self.append_xy else sets
 
     def describe_batches(
-        self, pictures: Iterable[tuple[int, Array]], device: torch.device, reserve: int = 0
+        self, pictures: Iterable[tuple[int, Array]], device: torch.device, limit: int, reserve: int = 0
     ) -> Iterator[tuple[Sequence[int], Descriptors]]:
-        """Describe numbered pictures in bounded batches, leaving room for `reserve` more values for each."""
-        for batch in batches(
-            pictures, lambda pair: self.footprint(*pair[1].shape[:2]) + reserve, batch_budget(device)
-        ):
+        """Describe numbered pictures in batches of `limit` values, of which each reserves some for later."""
+        for batch in batches(pictures, lambda pair: self.footprint(*pair[1].shape[:2]) + reserve, limit):
             indices, members = zip(*batch, strict=True)
             yield indices, self.describe(*pack(members, indices, device, not self.color))
 

@@ -31,7 +31,7 @@ def test_each_split_is_fitted_on_its_training_items_alone(tmp_path, monkeypatch)
 
 def test_training_vectors_are_freed_and_test_vectors_scored_in_batches(tmp_path, monkeypatch):
     train, test = random_split(read_dataset(write_classes(tmp_path, count=100)), 3, seed=0)
-    monkeypatch.setattr("gpuenc.features.base.batch_budget", lambda device: 100_000)
+    monkeypatch.setattr("gpuenc.pipeline.batch_budget", lambda device: 100_000)
     matrices, batches = [], []
     spy(monkeypatch, ge.LinearSVC, "fit", lambda rows: matrices.append(weakref.ref(rows)))
     spy(

@@ -28,6 +28,10 @@ def calls():
     yield kernels.project, (x, x[0], torch.rand(80, 128), torch.rand(80))
     yield kernels.nearest, (x, torch.rand(1024, 128), 5)
     yield kernels.sum_residuals, (x, segments, x)
+    yield (
+        kernels.densest_subset,
+        (torch.zeros(64, 20, dtype=torch.int64), torch.zeros(256, 256, dtype=torch.int32), 15, None),
+    )
     for D, support in ((80, torch.zeros(64, 15, dtype=torch.int64)), (128, None), (512, None)):
         table = torch.rand(256, D)
         yield kernels.mixture_moments, (torch.rand(64, D), segments, torch.rand(256), table, table, support)

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from gpuenc.kernels.numba_bodies.product import WIDTH
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, run, spans, view
-from gpuenc.kernels.numba_bodies.simd import _lanewise, item, load, maximum, minimum, store, zeros
+from gpuenc.kernels.numba_bodies.simd import item, load, maximum, minimum, store, zeros
 
 DEPTH = 1536  # features in a panel
-
-_divide = _lanewise(lambda builder, a, b: builder.fdiv(a, b))
 
 
 def additive_gram(a: Tensor, b: Tensor, chi2: bool) -> Tensor:
@@ -55,5 +53,5 @@ def _additive_gram(
 @helper
 def _term(values: Any, other: float, chi2: bool) -> Any:
     if chi2:
-        return _divide(values, maximum(values + other, 1e-37)) * (other + other)
+        return values / maximum(values + other, 1e-37) * (other + other)
     return minimum(values, other)

@@ -166,16 +166,14 @@ def _moments(
                 multiply(block, count, screen.panels, products)
             for row in range(count):
                 if len(support) == 0:
-                    top = bound(screen, 0, K, products, row, lengths[row], bounds)
-                    found = _find_candidates(rows, first + row, mixture, bounds, top, candidates)
+                    best = bound(screen, 0, K, products, row, lengths[row], bounds)
+                    found = _find_candidates(bounds, K, best - mixture.reach, candidates)
                 else:
                     found = support.shape[1]
                     for i in range(found):
                         store(candidates.components, i, support[order[place + first + row], i])
-                for i in range(found):
-                    k = item(candidates.components, i)
-                    store(candidates.scores, i, _log_density(rows, first + row, mixture, k))
                 row_start = (first + row) * rows.shape[1]
+                _score_candidates(rows, row_start, mixture, candidates, found)
                 log_likelihood[slot] += _file_posteriors(candidates, found, row_start, shares)
         for k in range(K):
             if shares.counts[k]:
@@ -203,25 +201,8 @@ def _powers(rows: np.ndarray, row: int, D: int, mixture: Mixture, features: np.n
 
 
 @helper
-def _log_density(rows: np.ndarray, row: int, mixture: Mixture, k: int) -> float:
-    width, squares = rows.shape[1], zeros(rows, STEP)
-    for d in range(0, width, STEP):
-        difference = load(rows, row * width + d, STEP) - load(mixture.means, k * width + d, STEP)
-        z = difference * load(mixture.inverse_deviations, k * width + d, STEP)
-        squares += z * z
-    return item(mixture.log_peaks, k) - np.float32(0.5) * total(squares)
-
-
-@helper
-def _find_candidates(
-    rows: np.ndarray, row: int, mixture: Mixture, bounds: np.ndarray, top: float, candidates: Candidates
-) -> int:
-    """List the components within reach of the row's best, and count them."""
-    K, likeliest = len(mixture.means), 0
-    for word in range(0, K, WORD):
-        bits = reaching(bounds, word, K, top)
-        likeliest = word + lowest_bit(bits) if bits else likeliest
-    cutoff = min(top, _log_density(rows, row, mixture, likeliest) - mixture.reach)
+def _find_candidates(bounds: np.ndarray, K: int, cutoff: float, candidates: Candidates) -> int:
+    """List the components that may reach `cutoff`, and count them."""
     found = 0
     for word in range(0, K, WORD):
         bits = reaching(bounds, word, K, cutoff)
@@ -230,6 +211,36 @@ def _find_candidates(
             bits &= bits - 1
             found += 1
     return found
+
+
+@helper
+def _score_candidates(
+    rows: np.ndarray, row_start: int, mixture: Mixture, candidates: Candidates, found: int
+) -> None:
+    """Exact log-densities, four at a time. Past the end of the list lie stale but valid components."""
+    width, components = rows.shape[1], candidates.components
+    for i in range(0, found, 4):
+        k0, k1, k2, k3 = (
+            item(components, i),
+            item(components, i + 1),
+            item(components, i + 2),
+            item(components, i + 3),
+        )
+        s0 = s1 = s2 = s3 = zeros(rows, LANES)
+        for d in range(0, width, LANES):
+            x = load(rows, row_start + d, LANES)
+            s0 = _add_square(s0, x, mixture, k0 * width + d)
+            s1 = _add_square(s1, x, mixture, k1 * width + d)
+            s2 = _add_square(s2, x, mixture, k2 * width + d)
+            s3 = _add_square(s3, x, mixture, k3 * width + d)
+        for j, (k, squares) in enumerate(((k0, s0), (k1, s1), (k2, s2), (k3, s3))):
+            store(candidates.scores, i + j, item(mixture.log_peaks, k) - np.float32(0.5) * total(squares))
+
+
+@helper
+def _add_square(squares: Any, x: Any, mixture: Mixture, at: int) -> Any:
+    z = (x - load(mixture.means, at, LANES)) * load(mixture.inverse_deviations, at, LANES)
+    return squares + z * z
 
 
 @helper

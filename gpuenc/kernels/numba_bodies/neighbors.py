@@ -4,7 +4,7 @@ from torch import Tensor
 
 from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, copy_row, multiply
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, padded, run, spans, view
-from gpuenc.kernels.numba_bodies.screening import ROUNDING, WORD, Screen, bound, quantize, reaching
+from gpuenc.kernels.numba_bodies.screening import ROUNDING, WORD, Screen, bound, kth_best, quantize, reaching
 from gpuenc.kernels.numba_bodies.simd import STEP, load, lowest_bit, store, total, zeros
 
 COLUMNS = 1024  # centres screened at a time
@@ -56,19 +56,18 @@ def _nearest(
             columns = min(COLUMNS, len(centers) - column)
             multiply(block, count, screen.panels[column // WIDTH : (column + COLUMNS) // WIDTH], products)
             for row in range(count):
-                top = bound(screen, column, columns, products, row, lengths[row], bounds)
+                best = bound(screen, column, columns, products, row, lengths[row], bounds)
+                if last > 0:
+                    best = kth_best(screen, column, columns, lengths[row], bounds, last + 1)
                 square = lengths[row] * lengths[row] * np.float32(1 - ROUNDING)
-                # A lone neighbour is most likely the top bound: trying that first rules out the rest.
-                for sweep in range(min(last, 1), 2):
-                    for word in range(0, columns, WORD):
-                        cutoff = np.float32(0.5) * (square - distances[row, last])
-                        bits = reaching(bounds, word, columns, cutoff if sweep else top)
-                        while bits:
-                            center = word + lowest_bit(bits)
-                            bits &= bits - 1
-                            bounds[center] = -np.inf
-                            distance = _squared_distance(rows, row, centers, column + center)
-                            _insert(distances[row], indices[first + row], distance, column + center)
+                for word in range(0, columns, WORD):
+                    cutoff = np.float32(0.5) * (square - distances[row, last])
+                    bits = reaching(bounds, word, columns, max(cutoff, best))
+                    while bits:
+                        center = column + word + lowest_bit(bits)
+                        bits &= bits - 1
+                        distance = _squared_distance(rows, row, centers, center)
+                        _insert(distances[row], indices[first + row], distance, center)
 
 
 @helper

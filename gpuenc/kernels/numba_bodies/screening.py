@@ -1,4 +1,4 @@
-"""Upper bounds on the scores `features @ coefficients.T + constants`, from an int16 product.
+"""Bounds on the scores `features @ coefficients.T + constants`, from an int16 product.
 
 That product is twice as fast as one in float32. Only the few columns that the bounds cannot rule out
 are then computed exactly, from differences, so no expanded square ever reaches a result.
@@ -17,6 +17,7 @@ from gpuenc.kernels.numba_bodies.runtime import blank, helper, padded
 from gpuenc.kernels.numba_bodies.simd import (
     STEP,
     bits_at_least,
+    count_bits,
     int16_pairs,
     largest,
     load,
@@ -50,7 +51,7 @@ class Screen(NamedTuple):
             padded(
                 (constants + ROUNDING * np.abs(constants).clip(max=1e30)).astype(np.float32), WORD, -np.inf
             ),
-            np.float32(RADIUS * math.sqrt(depth) + depth / 4 + ROUNDING * RADIUS**2),
+            np.float32(RADIUS * math.sqrt(depth) + depth / 4 + 3 * ROUNDING * RADIUS**2),
         )
 
     def scratch(self, columns: int) -> tuple[np.ndarray, ...]:
@@ -70,7 +71,7 @@ class Screen(NamedTuple):
 @helper
 def quantize(screen: Screen, features: np.ndarray, length: float, block: np.ndarray, row: int) -> None:
     """Write `features`, whose Euclidean length is given, into a row of the int16 block."""
-    half, factor = screen.panels.shape[1], RADIUS / max(length, np.float32(1e-18))
+    half, factor = screen.panels.shape[1], np.float32(1) / _unit(length)
     for d in range(0, half, STEP):
         pairs = int16_pairs(load(features, d, STEP) * factor, load(features, half + d, STEP) * factor)
         store(block, row * block.shape[1] + d, pairs)
@@ -80,16 +81,45 @@ def quantize(screen: Screen, features: np.ndarray, length: float, block: np.ndar
 def bound(
     screen: Screen, first: int, count: int, products: np.ndarray, row: int, length: float, bounds: np.ndarray
 ) -> float:
-    """Turn a row of products with `count` columns, from `first` on, into bounds. Returns the largest."""
-    factor, top = max(length, np.float32(1e-18)) / RADIUS, zeros(bounds, STEP) - np.inf
+    """Turn a row's products with `count` columns, from `first` on, into upper bounds on its scores.
+
+    Returns a lower bound on the best of those scores.
+    """
+    factor, lower = _unit(length), zeros(bounds, STEP) - np.inf
     for k in range(0, count, STEP):
-        product = to_float(load(products, row * products.shape[1] + k, STEP)) + screen.error
-        upper = product * factor * load(screen.scales, first + k, STEP) + load(
-            screen.constants, first + k, STEP
-        )
+        scale = load(screen.scales, first + k, STEP) * factor
+        product = to_float(load(products, row * products.shape[1] + k, STEP))
+        upper = (product + screen.error) * scale + load(screen.constants, first + k, STEP)
         store(bounds, k, upper)
-        top = maximum(upper, top)
-    return largest(top)
+        lower = maximum(upper - scale * (screen.error + screen.error), lower)
+    return _allowing_for_rounding(largest(lower))
+
+
+@helper
+def kth_best(screen: Screen, first: int, count: int, length: float, bounds: np.ndarray, k: int) -> float:
+    """A lower bound on the k-th best score: a level that k of WORD disjoint groups of columns reach."""
+    if count < WORD or k > WORD:
+        return np.float32(-np.inf)
+    width, groups = (screen.error + screen.error) * _unit(length), zeros(bounds, WORD) - np.inf
+    for word in range(0, count - WORD + 1, WORD):
+        groups = maximum(load(bounds, word, WORD) - load(screen.scales, first + word, WORD) * width, groups)
+    low, high = -largest(groups * -1), largest(groups)
+    for _ in range(7):
+        middle = np.float32(0.5) * (low + high)
+        reached = count_bits(bits_at_least(groups, middle)) >= k
+        low, high = middle if reached else low, high if reached else middle
+    return _allowing_for_rounding(low)
+
+
+@helper
+def _unit(length: float) -> float:
+    """What one step of int16 is worth in a row of this length."""
+    return max(length, np.float32(1e-18)) / RADIUS
+
+
+@helper
+def _allowing_for_rounding(lower_bound: float) -> float:
+    return lower_bound - np.float32(3 * ROUNDING) * abs(lower_bound)
 
 
 @helper

@@ -194,6 +194,11 @@ def lowest_bit(typing: Any, bits: Any) -> Any:
     return bits(bits), lambda context, builder, _, arguments: builder.cttz(arguments[0], cgutils.true_bit)
 
 
+@intrinsic
+def count_bits(typing: Any, bits: Any) -> Any:
+    return bits(bits), lambda context, builder, _, arguments: builder.ctpop(arguments[0])
+
+
 def _define_operator(symbols: tuple[Any, ...], instruction: str) -> None:
     apply = _lanewise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
     for symbol in symbols:
@@ -204,3 +209,4 @@ def _define_operator(symbols: tuple[Any, ...], instruction: str) -> None:
 _define_operator((operator.add, operator.iadd), "fadd")
 _define_operator((operator.sub, operator.isub), "fsub")
 _define_operator((operator.mul, operator.imul), "fmul")
+_define_operator((operator.truediv,), "fdiv")

@@ -35,10 +35,9 @@ def mixture_moments(
         powers = _powers(x[rows[tiles]] - origin)
         log_joint = linear(powers, coefficients, constants)
         if support is not None:
-            log_joint = log_joint + torch.full_like(log_joint, -torch.inf).scatter_(
-                2, support[rows[tiles]], 0
-            )
-            log_joint = log_joint.clamp(min=-1e300)  # a support of weightless components must not give NaN
+            outside = torch.ones_like(log_joint, dtype=torch.bool).scatter_(2, support[rows[tiles]], False)
+            # The clamp keeps a support of weightless components from giving NaN.
+            log_joint = log_joint.clamp(min=-1e300).masked_fill(outside, -torch.inf)
         q = log_joint.softmax(dim=2)
         log_density = (log_joint.detach().amax(dim=2) - q.detach().amax(dim=2).log()) * present[tiles]
         q = torch.where((q >= MIN_POSTERIOR) & present[tiles, :, None], q, 0)

@@ -1,0 +1,140 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+
+import gpuenc as ge
+from gpuenc.errors import ItemError, SmallImageWarning
+from tests import references
+from tests.references import SAME, distance, unit
+
+PYRAMID = [(1, 1), (2, 2), (3, 1)]
+
+
+@pytest.fixture
+def images(photograph):
+    """Crops of mixed sizes; the upper ones have flat sky."""
+    return [photograph[y : y + 60 + y // 20, 200 + y // 2 : 280 + y // 2] for y in range(0, 350, 35)]
+
+
+@pytest.fixture
+def unfitted(device):
+    return ge.ImageEncoder(pca=8, encoder=ge.FisherVector(5, pyramid=PYRAMID), random_state=0, device=device)
+
+
+@pytest.mark.parametrize("append_xy", [False, True])
+def test_vectors_follow_the_definition_from_pixels_on(unfitted, images, append_xy):
+    encoder = unfitted.set_params(features=ge.DenseSIFT(append_xy=append_xy)).fit(images)
+    image = images[5] @ np.array([0.299, 0.587, 0.114]) / 255
+    scales = [references.dense_sift(image, 4, b, int(1.5 * (8 - b)), b / 6, 0.005, True) for b in (4, 6, 8)]
+    x, positions = map(np.concatenate, zip(*scales, strict=True))
+    x = np.hstack(
+        [(x - encoder.pca_.mean_) @ encoder.pca_.components_.T, (positions - 0.5)[:, : 2 * append_xy]]
+    )
+    x = x.astype(np.float32)  # the narrow component of flat areas is fitted to the rounded rows
+    fitted = encoder.encoder_.mixture_
+    mixture = fitted.weights_, fitted.means_, fitted.covariances_
+    parts = [
+        references.fisher_vector(x[inside], *mixture)
+        for inside in references.regions(positions.astype("f"), PYRAMID)
+    ]
+    assert distance(encoder.transform(images)[5], unit(np.concatenate(parts))) < SAME
+
+
+def test_devices_and_back_ends_agree_on_flat_areas_too(unfitted, images):
+    images.append(np.full((50, 50), 128, np.uint8))
+    vectors = unfitted.fit(images).transform(images)
+    with ge.use_backend("torch"):
+        expected = unfitted.set_params(device="cpu").transform(images)
+    assert max(map(distance, vectors, expected)) < SAME
+
+
+def test_batch_size_changes_neither_model_nor_vectors(unfitted, images, monkeypatch):
+    expected = unfitted.set_params(n_samples=1500).fit(images).transform(images)
+    monkeypatch.setattr("gpuenc.pipeline.batch_budget", lambda device: 1)
+    indices, batches = zip(*clone(unfitted).fit(images).transform_batches(images), strict=True)
+    assert [batch.tolist() for batch in indices] == [[index] for index in range(10)]
+    assert distance(np.vstack(batches), expected) < SAME
+
+
+@pytest.mark.parametrize(("n_samples", "read"), [(40, 10), (4, 4), (10**6, 10)])
+def test_fit_takes_a_bounded_even_sample_of_real_rows(unfitted, images, monkeypatch, n_samples, read):
+    samples = []
+    monkeypatch.setattr(ge.FisherVector, "fit", lambda encoder, sets: samples.append(sets) or encoder)
+    unfitted.set_params(n_samples=n_samples, pca=None).fit(images)
+    available = ge.DenseSIFT().transform(images).lengths.clamp(max=n_samples // read)
+    assert sorted(filter(None, samples[0].lengths.tolist())) == sorted(available.tolist())[:read]
+
+
+def test_large_pictures_are_scaled_down(unfitted, images, photograph, device):
+    encoder = unfitted.set_params(max_side=100).fit(images)
+    small = Image.fromarray((photograph[..., 0] / 255).astype("f")).resize(
+        (100, 67), Image.Resampling.BICUBIC
+    )
+    vectors = encoder.transform(
+        [np.asarray(small).clip(0, 1), photograph[..., 0], torch.tensor(photograph[..., 0], device=device)]
+    )
+    assert max(distance(vector, vectors[0]) for vector in vectors) < SAME
+
+
+def test_tensors_give_tensors(unfitted, images, device):
+    vectors = unfitted.fit(images).transform([torch.tensor(image, device=device) for image in images])
+    assert vectors.device.type == device
+    assert distance(vectors, unfitted.transform(images)) < SAME
+
+
+def test_small_pictures_are_named_and_get_zeros(unfitted, images, tmp_path):
+    Image.new("L", (8, 8)).save(tmp_path / "dot.png")
+    items = [images[0], tmp_path / "dot.png", np.zeros((1, 1)), images[1]]
+    with pytest.warns(SmallImageWarning, match=r"dot\.png, item 2$"):
+        vectors = unfitted.fit(images + items).transform(items)
+    assert not vectors[1:3].any()
+    assert distance(vectors[[0, 3]], unfitted.transform(images[:2])) < SAME
+    with pytest.warns(SmallImageWarning):
+        assert not unfitted.transform(items[1:3]).any()
+    with pytest.raises(ValueError, match="none of the 2 images"):
+        unfitted.fit(items[1:3])
+
+
+def test_a_bad_file_is_raised_or_handed_over(unfitted, images, tmp_path):
+    (tmp_path / "empty.jpg").touch()
+    items, failures, steps = [images[0], tmp_path / "empty.jpg", images[1]], [], []
+    with pytest.raises(ItemError, match=r"empty\.jpg"):
+        unfitted.fit(images).transform(items)
+    vectors = unfitted.transform(
+        items, on_error=lambda *pair: failures.append(pair), progress=lambda *pair: steps.append(pair)
+    )
+    assert [index for index, _ in failures] == [1]
+    assert steps[-1] == (3, 3)
+    assert distance(vectors, unfitted.transform(images[:2])) < SAME
+
+
+def test_a_seed_gives_the_same_bytes_and_parameters_stay_unfitted(unfitted, images, tmp_path):
+    for name in ("first", "second"):
+        ge.save(unfitted.fit(images), tmp_path / name)
+    assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
+    with pytest.raises(NotFittedError):
+        unfitted.encoder.transform([np.ones((1, 8))])
+    with pytest.raises(NotFittedError):
+        clone(unfitted).transform(images)
+
+
+@pytest.mark.parametrize("features", [ge.DenseSIFT(), ge.KorniaSIFT()], ids=["DenseSIFT", "KorniaSIFT"])
+def test_grid_search_tells_stripes_apart(unfitted, rng, features):
+    stripes = np.tile(np.sin(np.arange(48)), (48, 1)) / 4 + 0.5
+    images = [(stripes.T if item % 2 else stripes) + rng.uniform(-0.2, 0.2, (48, 48)) for item in range(8)]
+    model = make_pipeline(unfitted.set_params(features=features), ge.LinearSVC())
+    search = GridSearchCV(model, {"imageencoder__encoder__n_components": [2, 3]}, cv=2, error_score="raise")
+    assert search.fit(images, ["across", "down"] * 4).best_score_ == 1
+
+
+@pytest.mark.parametrize(
+    "settings", [{"pca": 0.9}, {"max_side": 0}, {"features": "sift"}, {"encoder": ge.PCA()}]
+)
+def test_bad_settings_are_named_before_any_file_is_read(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        ge.ImageEncoder(**settings).fit(["missing.jpg"])
