@@ -1,8 +1,8 @@
 """The boundary between users' arrays and the tensors that gpuenc computes with."""
 
-import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -60,10 +60,10 @@ def share(data: Any) -> Tensor:
         raise TypeError(f"expected an array of real numbers, not one of {array.dtype}")
     if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    if array.flags.writeable:
-        return torch.from_numpy(array)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # gpuenc never writes to its input
-        return torch.from_numpy(array)
+    if not array.flags.writeable:  # torch would warn of a write, which gpuenc never makes to its input
+        layout = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=layout, owner=array))
+    return torch.from_numpy(array)
 
 
 def send(data: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

@@ -32,8 +32,8 @@ def dense_sift(images: Any, step: int = 4, bin_size: int = 4) -> Descriptors:
     """
     sift.check_grid(step, bin_size)
     items = as_items(images)
-    pictures = [prepare(item, index, grey=True) for index, item in enumerate(items)]
-    pixels, sizes = pack(pictures, range(len(items)), device_of(items) or torch.device("cpu"), grey=True)
+    pictures = [(index, prepare(item, index, grey=True)) for index, item in enumerate(items)]
+    pixels, sizes = pack(pictures, device_of(items) or torch.device("cpu"), grey=True)
     sets = sift.describe_frames(pixels, SiftFrames(sizes, (SiftScale(int(step), int(bin_size)),)), 0, False)
     warn_too_small(items, sets.empty_items())
     return sets

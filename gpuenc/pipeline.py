@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from sklearn.base import TransformerMixin, clone
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from gpuenc.arrays import Device, device_of, download_ahead, resolve_device, send
+from gpuenc.arrays import Device, device_of, download_ahead, resolve_device, send, to_numpy
 from gpuenc.chunks import batch_budget
 from gpuenc.codebooks.pca import PCA
 from gpuenc.descriptors import Descriptors, offsets_of
@@ -19,12 +19,14 @@ from gpuenc.encoders.base import Encoder
 from gpuenc.encoders.fisher import FisherVector
 from gpuenc.estimator import Estimator
 from gpuenc.features.base import LocalFeatures
-from gpuenc.features.pictures import as_items, warn_too_small
+from gpuenc.features.pictures import Numbered, as_items, warn_too_small
 from gpuenc.features.reader import OnError, read_ahead
 from gpuenc.features.sift import DenseSIFT
 from gpuenc.parameters import check_integer
 from gpuenc.sampling import choose, draw_seed
+from gpuenc.threads import map_ahead
 
+T = TypeVar("T")
 Progress: TypeAlias = Callable[[int, int], None] | None
 
 SAMPLED_IMAGES = 1000  # `fit` spreads its sample over this many, and reads more only if they are small
@@ -112,28 +114,52 @@ class ImageEncoder(TransformerMixin, Estimator):
             torch.from_numpy(np.empty(shape, np.float32)) if home is None else torch.empty(shape, device=home)
         )
         encoded = self._encode(items, on_error, progress)
+        on_cpu = vectors.is_cpu and resolve_device(self.device, items).type == "cpu"
         for _, batch in encoded if vectors.is_cuda else download_ahead(encoded):
-            vectors[filled : filled + len(batch)] = batch
+            target = vectors[filled : filled + len(batch)]
+            if on_cpu:  # torch's threads would spin after each copy, on the cores that encode
+                np.copyto(target.numpy(), to_numpy(batch))
+            else:
+                target.copy_(batch)
             filled += len(batch)
         return vectors[:filled].numpy() if home is None else vectors[:filled]
 
     def transform_batches(
         self, X: Any, *, on_error: OnError = None, progress: Progress = None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield (indices into X, NumPy vectors) in order, for collections whose vectors do not fit in memory."""
+        """Yield (indices into X, NumPy vectors) in order, for more vectors than fit in memory."""
         for indices, vectors in download_ahead(self._encode(as_items(X), on_error, progress)):
-            yield np.array(indices), vectors.numpy(force=True)
+            yield np.array(indices), to_numpy(vectors)
 
     @property
     def _features(self) -> LocalFeatures:
         return self.features or DenseSIFT()
 
-    def _describe(
-        self, items: Sequence[Any], order: Sequence[int], on_error: OnError, reserve: int = 0
-    ) -> Generator[tuple[Sequence[int], Descriptors], None, None]:
-        device = resolve_device(self.device, items)
-        with closing(read_ahead(items, order, not self._features.color, self.max_side, on_error)) as pictures:
-            yield from self._features.describe_batches(pictures, device, batch_budget(device), reserve)
+    def _map_batches(
+        self,
+        finish: Callable[[Descriptors], T],
+        items: Sequence[Any],
+        order: Sequence[int],
+        on_error: OnError,
+        reserve: int = 0,
+    ) -> Generator[tuple[list[int], T], None, None]:
+        """Describe the items in `order`, and yield each batch's indices with `finish(descriptors)`."""
+        features, device, cores = self._features, resolve_device(self.device, items), torch.get_num_threads()
+        limit = batch_budget(device)
+
+        def work(batch: list[Numbered]) -> tuple[list[int], T]:
+            return [index for index, _ in batch], finish(features.describe_batch(batch, device))
+
+        # Given many small pictures, each core takes its own from start to end: its arrays stay in cache,
+        # and it never waits for the others. Otherwise all cores share each step of one batch.
+        small = (
+            self.max_side is not None and features.footprint(self.max_side, self.max_side) < 4 * limit / cores
+        )
+        with closing(read_ahead(items, order, not features.color, self.max_side, on_error)) as pictures:
+            if device.type == "cpu" and small and len(order) >= 8 * cores:
+                yield from map_ahead(work, features.batches(pictures, limit // cores, reserve), cores)
+            else:
+                yield from map(work, features.batches(pictures, limit, reserve))
 
     def _reduce(self, sets: Descriptors, pca: PCA | None) -> Descriptors:
         if pca is not None:
@@ -146,7 +172,8 @@ class ImageEncoder(TransformerMixin, Estimator):
         """About `size` descriptors, equally many from each of a random choice of images."""
         planned = max(1, min(len(items), SAMPLED_IMAGES, size))
         quota, parts, done, taken = math.ceil(size / planned), [], 0, 0
-        with closing(self._describe(items, rng.permutation(len(items)).tolist(), on_error)) as described:
+        order = rng.permutation(len(items)).tolist()
+        with closing(self._map_batches(lambda sets: sets, items, order, on_error)) as described:
             for _, sets in described:
                 picks = []
                 for start, length in zip(sets.offsets.tolist(), sets.lengths.tolist(), strict=False):
@@ -168,11 +195,16 @@ class ImageEncoder(TransformerMixin, Estimator):
         self, items: Sequence[Any], on_error: OnError, progress: Progress
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         check_is_fitted(self)
-        too_small = []
-        for indices, sets in self._describe(items, range(len(items)), on_error, self.encoder_.footprint):
-            too_small += [indices[place] for place in sets.empty_items()]
-            sets = self._reduce(sets, self.pca_)
-            yield indices, self.encoder_.encode(sets)
+
+        def encode(sets: Descriptors) -> tuple[Tensor, list[int]]:
+            return self.encoder_.encode(self._reduce(sets, self.pca_)).detach(), sets.empty_items()
+
+        too_small, reserve = [], self.encoder_.footprint
+        for indices, (vectors, empty) in self._map_batches(
+            encode, items, range(len(items)), on_error, reserve
+        ):
+            too_small += [indices[place] for place in empty]
+            yield indices, vectors
             if progress is not None:
                 progress(indices[-1] + 1, len(items))
         warn_too_small(items, too_small)

@@ -110,7 +110,7 @@ class GaussianMixture(DensityMixin, Estimator):
         self.lower_bound_, self.n_features_in_ = likelihood, x.shape[1]
         if lightest < STARVED:
             empty = int((moments.mass < STARVED).sum())
-            message = f"{empty} of {self.n_components} components stay empty: the data may have too few distinct rows"
+            message = f"{empty} of {self.n_components} components stay empty: too few rows are distinct"
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
 

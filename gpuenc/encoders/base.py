@@ -14,7 +14,7 @@ from gpuenc.descriptors import Descriptors, as_descriptors
 from gpuenc.encoders.regions import Pyramid, Regions
 from gpuenc.estimator import Estimator
 from gpuenc.parameters import check_integer
-from gpuenc.sampling import sample_rows, draw_seed
+from gpuenc.sampling import draw_seed, sample_rows
 
 
 class Encoder(TransformerMixin, Estimator):

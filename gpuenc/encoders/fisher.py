@@ -24,7 +24,7 @@ def fisher_vector(
     weight_block: bool,
     support: Tensor | None = None,
 ) -> Tensor:
-    """For each region: u_k = Σ q z / (N √π_k), then v_k = Σ q (z² − 1) / (N √(2 π_k)), then any weight block."""
+    """For each region: u_k = Σ q z / (N √π_k), v_k = Σ q (z² − 1) / (N √(2 π_k)), and any weight block."""
     cells = regions.segments(sets)
     moments = kernels.mixture_moments(sets.values, cells, *mixture, support)
     per_row = reciprocal(regions.merge(cells.lengths.to(sets.values.dtype)))[..., None]

@@ -14,7 +14,7 @@ def signed_power(values: Tensor, power: float) -> Tensor:
 
 
 def unit_blocks(blocks: Tensor) -> Tensor:
-    """Scale each block of (B, blocks, F) to unit length, and then each whole vector. Returns (B, blocks × F)."""
+    """(B, blocks, F) to (B, blocks × F): each block is scaled to unit length, and then each vector."""
     lengths = torch.linalg.vector_norm(blocks, dim=2, keepdim=True)
     filled = (lengths > 0).sum(dim=1, keepdim=True).to(blocks.dtype)
     return scaled(blocks, reciprocal(lengths * filled.sqrt())).flatten(1)

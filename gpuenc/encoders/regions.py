@@ -57,8 +57,8 @@ class Regions:
         if outside.any():
             row = int(outside.nonzero()[0, 0])
             raise ValueError(
-                f"positions must lie in [0, 1], but item {sets.owner(row)} has {sets.positions[row].tolist()}; "
-                "divide pixel coordinates by the image's width and height"
+                f"positions must lie in [0, 1], but item {sets.owner(row)} has "
+                f"{sets.positions[row].tolist()}; divide pixel coordinates by the image's width and height"
             )
 
     def cell_of_rows(self, sets: Descriptors) -> Tensor:

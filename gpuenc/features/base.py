@@ -9,11 +9,11 @@ import torch
 from sklearn.base import TransformerMixin
 from torch import Tensor
 
-from gpuenc.arrays import Array, device_of, resolve_device
+from gpuenc.arrays import device_of, resolve_device
 from gpuenc.chunks import batch_budget, batches
 from gpuenc.descriptors import Descriptors
 from gpuenc.estimator import Estimator
-from gpuenc.features.pictures import as_items, pack, prepare, warn_too_small
+from gpuenc.features.pictures import Numbered, as_items, pack, prepare, warn_too_small
 
 
 class LocalFeatures(TransformerMixin, Estimator):
@@ -42,18 +42,17 @@ class LocalFeatures(TransformerMixin, Estimator):
         pictures = ((index, prepare(item, index, not self.color)) for index, item in enumerate(items))
         # A result that stays where it is made needs the room anyway, and joining batches would copy it.
         limit = sys.maxsize if device.type == home.type else batch_budget(device)
-        parts = [sets.to(home) for _, sets in self.describe_batches(pictures, device, limit)]
-        sets = Descriptors.concatenate(parts or [self.describe(*pack([], [], home, not self.color))])
+        parts = [self.describe_batch(batch, device).to(home) for batch in self.batches(pictures, limit)]
+        sets = Descriptors.concatenate(parts or [self.describe_batch([], home)])
         warn_too_small(items, sets.empty_items())
         return sets.with_xy() if self.append_xy else sets
 
-    def describe_batches(
-        self, pictures: Iterable[tuple[int, Array]], device: torch.device, limit: int, reserve: int = 0
-    ) -> Iterator[tuple[Sequence[int], Descriptors]]:
-        """Describe numbered pictures in batches of `limit` values, of which each reserves some for later."""
-        for batch in batches(pictures, lambda pair: self.footprint(*pair[1].shape[:2]) + reserve, limit):
-            indices, members = zip(*batch, strict=True)
-            yield indices, self.describe(*pack(members, indices, device, not self.color))
+    def batches(self, pictures: Iterable[Numbered], limit: int, reserve: int = 0) -> Iterator[list[Numbered]]:
+        """Batches that take at most `limit` values, with `reserve` more for each picture's later steps."""
+        return batches(pictures, lambda pair: self.footprint(*pair[1].shape[:2]) + reserve, limit)
+
+    def describe_batch(self, batch: Sequence[Numbered], device: torch.device) -> Descriptors:
+        return self.describe(*pack(batch, device, not self.color))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

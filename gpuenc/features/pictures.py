@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor
 from gpuenc.arrays import Array, as_float, send, to_numpy
 from gpuenc.errors import ItemError, SmallImageWarning
 from gpuenc.io.images import as_picture, check_float_range, luma
+
+Numbered: TypeAlias = tuple[int, Array]  # a picture with its place in the caller's list
 
 WHITE = {torch.uint8: 255, torch.uint16: 65535}
 
@@ -54,13 +56,12 @@ def prepare(item: Any, index: int, grey: bool, max_side: int | None = None) -> A
         raise ItemError(name_of(item, index), str(error)) from error
 
 
-def pack(
-    pictures: Sequence[Array], indices: Sequence[int], device: torch.device, grey: bool
-) -> tuple[Tensor, np.ndarray]:
+def pack(batch: Sequence[Numbered], device: torch.device, grey: bool) -> tuple[Tensor, np.ndarray]:
     """All pixels in [0, 1], as (P,) if `grey` or else (P, 3), and the (B, 2) heights and widths."""
+    pictures = [picture for _, picture in batch]
     sizes = np.array([picture.shape[:2] for picture in pictures], np.int64).reshape(-1, 2)
     if len({(type(picture), picture.dtype, picture.ndim, picture.device) for picture in pictures}) != 1:
-        parts = [pack([p], [index], device, grey)[0] for p, index in zip(pictures, indices, strict=True)]
+        parts = [pack([member], device, grey)[0] for member in batch]
         return torch.cat(parts or [torch.empty((0,) if grey else (0, 3), device=device)]), sizes
 
     flat: list[Any] = [picture.reshape(-1, *picture.shape[2:]) for picture in pictures]
@@ -69,19 +70,19 @@ def pack(
     if stored.dtype in WHITE:
         pixels = stored.float().div_(WHITE[stored.dtype])
     else:
-        pixels = stored.float() if on_host else _checked(stored.float(), pictures, indices)
+        pixels = stored.float() if on_host else _checked(stored.float(), batch)
     if pixels.ndim == 1:
         return pixels if grey else pixels[:, None].expand(-1, 3), sizes
     return luma(*pixels.unbind(1)) if grey else pixels, sizes
 
 
-def _checked(pixels: Tensor, pictures: Sequence[Any], indices: Sequence[int]) -> Tensor:
+def _checked(pixels: Tensor, batch: Sequence[Numbered]) -> Tensor:
     """Check float tensors for the whole batch, since each look at a GPU's values is a wait."""
     try:
         check_float_range(*torch.stack(pixels.detach().aminmax()).tolist())
     except ValueError:
-        for picture, index in zip(pictures, indices, strict=True):
-            prepare(to_numpy(picture.float()), index, grey=False)
+        for index, picture in batch:
+            prepare(to_numpy(as_float(picture)), index, grey=False)
         raise
     return pixels.clamp(0, 1)
 

@@ -32,6 +32,9 @@ def calls():
         kernels.densest_subset,
         (torch.zeros(64, 20, dtype=torch.int64), torch.zeros(256, 256, dtype=torch.int32), 15, None),
     )
+    words = torch.zeros(64, 5, dtype=torch.int64)
+    yield kernels.solve_locally, (x, x, words, words == 0, 1e-4)
+    yield kernels.additive_gram, (x, x, False)
     for D, support in ((80, torch.zeros(64, 15, dtype=torch.int64)), (128, None), (512, None)):
         table = torch.rand(256, D)
         yield kernels.mixture_moments, (torch.rand(64, D), segments, torch.rand(256), table, table, support)

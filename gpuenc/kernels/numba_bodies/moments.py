@@ -13,7 +13,17 @@ from torch import Tensor
 
 from gpuenc.kernels.layout import MIN_POSTERIOR, Moments, Segments
 from gpuenc.kernels.numba_bodies.product import BLOCK, copy_row, multiply
-from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, padded, row_order, run, spans, view
+from gpuenc.kernels.numba_bodies.runtime import (
+    Float,
+    blank,
+    helper,
+    kernel,
+    padded,
+    row_order,
+    run,
+    spans,
+    view,
+)
 from gpuenc.kernels.numba_bodies.screening import WORD, Screen, bound, quantize, reaching
 from gpuenc.kernels.numba_bodies.simd import (
     LANES,
@@ -187,7 +197,7 @@ def _moments(
 
 
 @helper
-def _powers(rows: np.ndarray, row: int, D: int, mixture: Mixture, features: np.ndarray) -> float:
+def _powers(rows: np.ndarray, row: int, D: int, mixture: Mixture, features: np.ndarray) -> Float:
     """Write the standardised row, then its squares, and return the length of the two together."""
     squares = zeros(rows, STEP)
     for d in range((D - 1) // STEP * STEP, -1, -STEP):  # backwards, so that squares overwrite the padding
@@ -201,7 +211,7 @@ def _powers(rows: np.ndarray, row: int, D: int, mixture: Mixture, features: np.n
 
 
 @helper
-def _find_candidates(bounds: np.ndarray, K: int, cutoff: float, candidates: Candidates) -> int:
+def _find_candidates(bounds: np.ndarray, K: int, cutoff: Float, candidates: Candidates) -> int:
     """List the components that may reach `cutoff`, and count them."""
     found = 0
     for word in range(0, K, WORD):
@@ -244,7 +254,7 @@ def _add_square(squares: Any, x: Any, mixture: Mixture, at: int) -> Any:
 
 
 @helper
-def _file_posteriors(candidates: Candidates, found: int, row_start: int, shares: Shares) -> float:
+def _file_posteriors(candidates: Candidates, found: int, row_start: int, shares: Shares) -> Float:
     """Hand the row to each component whose posterior counts, and return the row's log-density."""
     scores = candidates.scores
     tops = zeros(scores, LANES) - np.inf
@@ -277,7 +287,7 @@ def _exp(x: Any) -> Any:
 
 
 @helper
-def _sum_component(rows: np.ndarray, mixture: Mixture, k: int, shares: Shares, sums: np.ndarray) -> float:
+def _sum_component(rows: np.ndarray, mixture: Mixture, k: int, shares: Shares, sums: np.ndarray) -> Float:
     """Write Σ q (x − mean) and Σ q (x − mean)² to `sums`, empty the component's list, and return Σ q."""
     width, means, share = rows.shape[1], mixture.means, np.float32(0)
     for strip in range(0, width, STRIP):
@@ -301,7 +311,7 @@ def _sum_component(rows: np.ndarray, mixture: Mixture, k: int, shares: Shares, s
 
 
 @helper
-def _add_powers(sums: Any, q: float, rows: np.ndarray, row: int, means: np.ndarray, mean: int) -> Any:
+def _add_powers(sums: Any, q: Float, rows: np.ndarray, row: int, means: np.ndarray, mean: int) -> Any:
     difference = load(rows, row, LANES) - load(means, mean, LANES)
     weighted = difference * q
     return sums[0] + weighted, sums[1] + weighted * difference

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
 import numpy as np
@@ -20,6 +20,8 @@ import torch
 from torch import Tensor
 
 from gpuenc.kernels.layout import Segments
+
+Float: TypeAlias = Any  # a float32 in compiled code, where Python's float would mean float64
 
 # Compiled code never allocates, so its arrays need no reference counts (_nrt).
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "nsz"}, "no_cfunc_wrapper": True, "_nrt": False}
@@ -80,7 +82,7 @@ def run(
     function: Callable[..., None],
     tasks: Iterable[tuple[Any, ...]],
     *shared: Any,
-    scratch: Callable[[], tuple[np.ndarray, ...]] = tuple,
+    scratch: Callable[[], tuple[Any, ...]] = tuple,
 ) -> None:
     """Call `function(*task, *shared, *scratch())` for every task, with one scratch for each thread."""
     queue = list(tasks)

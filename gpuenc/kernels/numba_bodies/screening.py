@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, pack
-from gpuenc.kernels.numba_bodies.runtime import blank, helper, padded
+from gpuenc.kernels.numba_bodies.runtime import Float, blank, helper, padded
 from gpuenc.kernels.numba_bodies.simd import (
     STEP,
     bits_at_least,
@@ -55,7 +55,7 @@ class Screen(NamedTuple):
         )
 
     def scratch(self, columns: int) -> tuple[np.ndarray, ...]:
-        """Features, their int16 block, its lengths, its products with so many columns, and one row's bounds."""
+        """Features, their int16 block, its lengths, its products with `columns`, and one row's bounds."""
         depth = self.panels.shape[1] + 2 * STEP
         return (
             blank(2 * depth),
@@ -69,7 +69,7 @@ class Screen(NamedTuple):
 
 
 @helper
-def quantize(screen: Screen, features: np.ndarray, length: float, block: np.ndarray, row: int) -> None:
+def quantize(screen: Screen, features: np.ndarray, length: Float, block: np.ndarray, row: int) -> None:
     """Write `features`, whose Euclidean length is given, into a row of the int16 block."""
     half, factor = screen.panels.shape[1], np.float32(1) / _unit(length)
     for d in range(0, half, STEP):
@@ -79,8 +79,8 @@ def quantize(screen: Screen, features: np.ndarray, length: float, block: np.ndar
 
 @helper
 def bound(
-    screen: Screen, first: int, count: int, products: np.ndarray, row: int, length: float, bounds: np.ndarray
-) -> float:
+    screen: Screen, first: int, count: int, products: np.ndarray, row: int, length: Float, bounds: np.ndarray
+) -> Float:
     """Turn a row's products with `count` columns, from `first` on, into upper bounds on its scores.
 
     Returns a lower bound on the best of those scores.
@@ -96,7 +96,7 @@ def bound(
 
 
 @helper
-def kth_best(screen: Screen, first: int, count: int, length: float, bounds: np.ndarray, k: int) -> float:
+def kth_best(screen: Screen, first: int, count: int, length: Float, bounds: np.ndarray, k: int) -> Float:
     """A lower bound on the k-th best score: a level that k of WORD disjoint groups of columns reach."""
     if count < WORD or k > WORD:
         return np.float32(-np.inf)
@@ -112,18 +112,18 @@ def kth_best(screen: Screen, first: int, count: int, length: float, bounds: np.n
 
 
 @helper
-def _unit(length: float) -> float:
+def _unit(length: Float) -> Float:
     """What one step of int16 is worth in a row of this length."""
     return max(length, np.float32(1e-18)) / RADIUS
 
 
 @helper
-def _allowing_for_rounding(lower_bound: float) -> float:
+def _allowing_for_rounding(lower_bound: Float) -> Float:
     return lower_bound - np.float32(3 * ROUNDING) * abs(lower_bound)
 
 
 @helper
-def reaching(bounds: np.ndarray, first: int, count: int, cutoff: float) -> int:
+def reaching(bounds: np.ndarray, first: int, count: int, cutoff: Float) -> int:
     """One bit for each of the WORD columns from `first` on that is under `count` and may reach `cutoff`."""
     bits = bits_at_least(load(bounds, first, WORD), cutoff)
     return bits if count - first >= WORD else bits & ((1 << (count - first)) - 1)

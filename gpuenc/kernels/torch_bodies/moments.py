@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from gpuenc.arrays import send
-from gpuenc.kernels.layout import MIN_POSTERIOR, Moments, Segments, work_list
 from gpuenc.chunks import add_rows, chunks
+from gpuenc.kernels.layout import MIN_POSTERIOR, Moments, Segments, work_list
 
 MAX_TILE = 2048
 

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from gpuenc.kernels.layout import Segments
 from gpuenc.chunks import add_rows, chunks
+from gpuenc.kernels.layout import Segments
 
 
 def sum_residuals(x: Tensor, segments: Segments, centers: Tensor) -> Tensor:

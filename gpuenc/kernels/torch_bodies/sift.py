@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from gpuenc.arrays import send
+from gpuenc.chunks import budget
 from gpuenc.kernels.layout import (
     ANGLE_CUBIC,
     ANGLE_LINEAR,
@@ -14,7 +15,6 @@ from gpuenc.kernels.layout import (
     SiftFrames,
     SiftScale,
 )
-from gpuenc.chunks import budget
 
 
 def orientation_cells(

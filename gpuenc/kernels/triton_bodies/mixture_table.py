@@ -57,7 +57,7 @@ def _standardize(
 def _coefficients(
     mean: tl.tensor, variance: tl.tensor, origin: tl.tensor, factors: tl.tensor, d: tl.tensor, D: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One component's interleaved coefficients of z and z², and the terms of its peak and of its squared offset."""
+    """A component's interleaved coefficients of z and z², and the terms of its log-width and offset."""
     factor, variances = tl.load(factors + d, d < D, 1.0), tl.load(variance + d, d < D, 1.0)
     centre = (tl.load(mean + d, d < D, 0.0) - tl.load(origin + d, d < D, 0.0)) * factor
     precision = tl.where(d < D, tl.div_rn(LOG2_E, variances * factor * factor), 0.0)

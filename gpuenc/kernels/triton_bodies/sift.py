@@ -5,7 +5,6 @@ its area, and in each stage those programs stride through the job's outputs.
 """
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor

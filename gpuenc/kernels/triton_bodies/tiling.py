@@ -7,7 +7,6 @@ import torch
 import triton
 import triton.language as tl
 
-
 SMALLEST_SHARED_MEMORY = 99 * 1024
 
 
@@ -32,7 +31,7 @@ def shared_memory(device: torch.device) -> int:
     """Bytes of shared memory that one program may use. The interpreter gets the smallest cards' tiles."""
     if device.type != "cuda":
         return SMALLEST_SHARED_MEMORY
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
 def power_of_two(size: int, smallest: int, largest: int) -> int:

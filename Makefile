@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+FAISS ?= faiss-cpu
+
+.PHONY: demo test lint benchmarks gpu-check
+
+demo: $(VENV)/installed
+	$(BIN)/gpuenc demo
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmarks: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks --device cpu
+
+# This installs nothing, so it needs no network: it uses .venv if there is one, or else $(PYTHON).
+gpu-check: RUN := $(or $(wildcard $(BIN)/python),$(PYTHON))
+gpu-check:
+	$(RUN) -m gpuenc info --device cuda
+	$(RUN) -m pytest -m gpu
+	$(RUN) -m benchmarks --device cuda --write docs/speed.md
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable '.[dev,$(FAISS)]'
+	touch $@
