@@ -32,7 +32,7 @@ def batch_budget(device: torch.device) -> int:
     """Float32 values that one batch of images may take in all."""
     if device.type == "cuda":
         return min(2**30, torch.cuda.get_device_properties(device).total_memory // 16)
-    return 2**24 * torch.get_num_threads()
+    return 2**25 * torch.get_num_threads()
 
 
 def batches(items: Iterable[T], cost: Callable[[T], int], limit: int) -> Iterator[list[T]]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpuenc.kernels.layout import MIN_POSTERIOR, Moments, Segments
-from gpuenc.kernels.numba_bodies.product import BLOCK, copy_row, multiply
+from gpuenc.kernels.numba_bodies.product import AHEAD, BLOCK, copy_row, multiply, prefetch_row
 from gpuenc.kernels.numba_bodies.runtime import (
     Float,
     blank,
@@ -92,6 +92,7 @@ def mixture_moments(
         *(view(x), offsets, row_order(segments, len(x)), supports, mixture, screen, *sums),
         scratch=lambda: (
             blank(BATCH, width),
+            blank(BATCH),
             blank(2, width),
             Candidates(blank(K + STEP, dtype=np.int32), blank(K + STEP)),
             Shares(
@@ -149,6 +150,7 @@ def _moments(
     deviations: np.ndarray,
     log_likelihood: np.ndarray,
     rows: np.ndarray,
+    repeats: np.ndarray,
     sums: np.ndarray,
     candidates: Candidates,
     shares: Shares,
@@ -164,27 +166,35 @@ def _moments(
         while offsets[segment + 1] <= place:
             segment += 1
         slot = segment if offsets[segment] >= start else spare_slot
-        batch = min(BATCH, stop - place, offsets[segment + 1] - place)
+        end, batch = min(stop, offsets[segment + 1]), 0
+        while place < end and batch < BATCH:
+            # Flat areas give runs of equal rows, which are worked out once.
+            if batch and len(support) == 0 and _same_rows(x, order[place], order[place - 1]):
+                repeats[batch - 1] += 1
+            else:
+                prefetch_row(x, order[min(place + AHEAD, stop - 1)])
+                copy_row(x, order[place], rows, batch, D)
+                repeats[batch] = 1
+                batch += 1
+            place += 1
         for first in range(0, batch, BLOCK):
             count = min(BLOCK, batch - first)
-            for row in range(first, first + count):
-                copy_row(x, order[place + row], rows, row, D)
             if len(support) == 0:
                 for row in range(count):
                     lengths[row] = _powers(rows, first + row, D, mixture, features)
                     quantize(screen, features, lengths[row], block, row)
                 multiply(block, count, screen.panels, products)
-            for row in range(count):
+            for row in range(first, first + count):
                 if len(support) == 0:
-                    best = bound(screen, 0, K, products, row, lengths[row], bounds)
+                    best = bound(screen, 0, K, products, row - first, lengths[row - first], bounds)
                     found = _find_candidates(bounds, K, best - mixture.reach, candidates)
                 else:
                     found = support.shape[1]
                     for i in range(found):
-                        store(candidates.components, i, support[order[place + first + row], i])
-                row_start = (first + row) * rows.shape[1]
+                        store(candidates.components, i, support[order[place - batch + row], i])
+                row_start = row * rows.shape[1]
                 _score_candidates(rows, row_start, mixture, candidates, found)
-                log_likelihood[slot] += _file_posteriors(candidates, found, row_start, shares)
+                log_likelihood[slot] += _file_posteriors(candidates, found, row_start, repeats[row], shares)
         for k in range(K):
             if shares.counts[k]:
                 share = _sum_component(rows, mixture, k, shares, sums)
@@ -193,7 +203,14 @@ def _moments(
                     scale = item(mixture.inverse_deviations, k * rows.shape[1] + d)
                     deviations[slot, 0, k, d] += sums[0, d] * scale
                     deviations[slot, 1, k, d] += sums[1, d] * scale * scale - share
-        place += batch
+
+
+@helper
+def _same_rows(x: np.ndarray, row: int, other: int) -> bool:
+    d = 0
+    while d < x.shape[1] and x[row, d] == x[other, d]:
+        d += 1
+    return d == x.shape[1]
 
 
 @helper
@@ -254,7 +271,9 @@ def _add_square(squares: Any, x: Any, mixture: Mixture, at: int) -> Any:
 
 
 @helper
-def _file_posteriors(candidates: Candidates, found: int, row_start: int, shares: Shares) -> Float:
+def _file_posteriors(
+    candidates: Candidates, found: int, row_start: int, repeats: Float, shares: Shares
+) -> Float:
     """Hand the row to each component whose posterior counts, and return the row's log-density."""
     scores = candidates.scores
     tops = zeros(scores, LANES) - np.inf
@@ -271,9 +290,9 @@ def _file_posteriors(candidates: Candidates, found: int, row_start: int, shares:
         k, q = item(candidates.components, i), item(scores, i) * inverse
         count = item(shares.counts, k)
         store(shares.rows, k * BATCH + count, row_start)
-        store(shares.posteriors, k * BATCH + count, q)
+        store(shares.posteriors, k * BATCH + count, q * repeats)
         store(shares.counts, k, count + (q >= np.float32(MIN_POSTERIOR)))
-    return top - np.log(inverse)
+    return (top - np.log(inverse)) * repeats
 
 
 @helper

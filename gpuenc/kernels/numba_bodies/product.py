@@ -10,6 +10,7 @@ from gpuenc.kernels.numba_bodies.simd import LANES, STEP, item, load, multiply_a
 
 BLOCK = 48  # rows in a block; a multiple of the six that share each load of the matrix
 WIDTH = 2 * LANES  # columns in a panel
+AHEAD = 8  # rows to prefetch, where the rows of a segment are scattered
 
 
 def pack(columns: np.ndarray) -> np.ndarray:

@@ -3,11 +3,9 @@ import torch
 from torch import Tensor
 
 from gpuenc.kernels.layout import Segments
-from gpuenc.kernels.numba_bodies.product import prefetch_row
+from gpuenc.kernels.numba_bodies.product import AHEAD, prefetch_row
 from gpuenc.kernels.numba_bodies.runtime import kernel, row_order, run, spans, view
 from gpuenc.kernels.numba_bodies.simd import item, store
-
-AHEAD = 8  # rows fetched ahead of their turn, since a segment's rows are scattered
 
 
 def sum_residuals(x: Tensor, segments: Segments, centers: Tensor) -> Tensor:
