@@ -1,7 +1,7 @@
 """The choice between a primitive's torch, Numba and Triton bodies."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, update_wrapper
@@ -46,17 +46,19 @@ def describe(device: torch.device) -> dict[str, str]:
 
 
 class Primitive(Generic[P, R]):
-    """A torch body, which defines the result, with the back ends that have a faster one.
+    """A torch body, which defines the result, with the back ends that have another.
 
-    A fast body has the same module name, function name and signature, in `<backend>_bodies`. It is
+    `defaults` are those measured to be faster on their device; the rest run only `on_request`.
+    Another body has the same module name, function name and signature, in `<backend>_bodies`. It is
     imported on first use. The first argument is the tensor whose device and type decide.
     """
 
-    def __init__(self, torch_body: Callable[P, R], *faster: str) -> None:
+    def __init__(self, torch_body: Callable[P, R], *defaults: str, on_request: Sequence[str] = ()) -> None:
         update_wrapper(self, torch_body)
         self.name = torch_body.__name__
         self.module = torch_body.__module__.rpartition(".")[2]
-        self.backends = ("torch", *faster)
+        self.defaults = (*defaults, "torch")
+        self.backends = (*self.defaults, *on_request)
         PRIMITIVES.append(self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -78,7 +80,7 @@ class Primitive(Generic[P, R]):
             if not _runs_on(backend, device):
                 raise _cannot_run(backend, f"on device '{device}'")
         else:
-            backend = next(name for name in ("numba", "triton", "torch") if _runs_on(name, device))
+            backend = next(name for name in self.defaults if _runs_on(name, device))
         return backend if backend in self.backends else "torch"
 
     def body(self, backend: str) -> Callable[..., Any]:
