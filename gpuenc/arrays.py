@@ -13,6 +13,7 @@ T = TypeVar("T")
 Array: TypeAlias = Tensor | np.ndarray
 Device: TypeAlias = str | torch.device
 
+MAX_MAGNITUDE = 1e15  # sums of larger values' squares could overflow float32
 MAX_PINNED = 2**27  # bytes; torch keeps pinned buffers for reuse, so huge ones would stay locked
 
 
@@ -53,6 +54,8 @@ def share(data: Any) -> Tensor:
     """View an array as a tensor of its own type, with a copy only where torch cannot describe its layout."""
     if isinstance(data, Tensor):
         return data
+    if isinstance(data, list | tuple) and data and all(isinstance(row, Tensor) for row in data):
+        return torch.stack(list(data))
     if hasattr(data, "toarray"):
         raise TypeError("sparse matrices are not supported: pass `matrix.toarray()`")
     array = np.asarray(data)
@@ -116,17 +119,19 @@ def as_rows(data: Any, device: torch.device | None = None, width: int | None = N
         raise ValueError(f"expected a matrix with one row for each sample, not shape {tuple(rows.shape)}")
     if width is not None and rows.shape[1] != width:
         raise ValueError(f"the rows have shape {tuple(rows.shape)}, but the model takes shape (N, {width})")
-    if (row := first_nonfinite_row(rows)) is not None:
-        raise ValueError(f"row {row} holds NaN or infinity")
+    if fault := first_bad_row(rows):
+        raise ValueError(f"row {fault[0]} holds {fault[1]}")
     return rows
 
 
-def first_nonfinite_row(rows: Tensor) -> int | None:
+def first_bad_row(rows: Tensor) -> tuple[int, str] | None:
+    """The first row that cannot be computed with, and what it holds."""
     rows = rows.detach()
-    if rows.sum().isfinite():  # one pass with no temporary; only a bad value or an overflow goes on
+    if rows.numel() == 0 or torch.stack(rows.aminmax()).abs().max() <= MAX_MAGNITUDE:
         return None
-    bad = (~(rows.amax(dim=1).isfinite() & rows.amin(dim=1).isfinite())).nonzero()
-    return int(bad[0]) if len(bad) else None
+    magnitudes = torch.maximum(rows.amax(dim=1), -rows.amin(dim=1))
+    row = int((~(magnitudes <= MAX_MAGNITUDE)).nonzero()[0])
+    return row, f"a value beyond ±{MAX_MAGNITUDE:g}" if magnitudes[row].isfinite() else "NaN or infinity"
 
 
 def as_shaped(name: str, data: Any, shape: tuple[int, ...], rows: Tensor) -> Tensor:

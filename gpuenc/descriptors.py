@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuenc.arrays import as_float, first_nonfinite_row, send, share
+from gpuenc.arrays import as_float, first_bad_row, send, share
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,7 +152,7 @@ def offsets_of(lengths: Any) -> Tensor:
     return torch.from_numpy(np.concatenate([[0], np.cumsum(np.asarray(lengths), dtype=np.int64)]))
 
 
-def as_descriptors(sets: Any, device: torch.device | None = None) -> Descriptors:
+def as_descriptors(sets: Any) -> Descriptors:
     """Check a user's `Descriptors`, list of matrices or (B, N, D) array, and return it as `Descriptors`."""
     if isinstance(sets, Tensor) or (isinstance(sets, np.ndarray) and sets.dtype != object):
         if sets.ndim != 3:
@@ -160,14 +160,12 @@ def as_descriptors(sets: Any, device: torch.device | None = None) -> Descriptors
                 f"expected a list of (N, D) matrices or a (B, N, D) array, not shape {tuple(sets.shape)}; "
                 "pass a single set as [matrix]"
             )
-        sets = Descriptors(as_float(sets, device).flatten(0, 1), torch.arange(len(sets) + 1) * sets.shape[1])
+        sets = Descriptors(as_float(sets).flatten(0, 1), torch.arange(len(sets) + 1) * sets.shape[1])
     elif not isinstance(sets, Descriptors):
         sets = Descriptors.from_list(list(sets))
-    if device is not None:
-        sets = sets.to(device)
-    if (row := first_nonfinite_row(sets.values)) is not None:
-        item = sets.owner(row)
-        raise ValueError(f"item {item} holds NaN or infinity, in its row {row - int(sets.offsets[item])}")
+    if fault := first_bad_row(sets.values):
+        item = sets.owner(fault[0])
+        raise ValueError(f"item {item} holds {fault[1]}, in its row {fault[0] - int(sets.offsets[item])}")
     return sets
 
 

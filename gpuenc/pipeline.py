@@ -49,7 +49,7 @@ class ImageEncoder(TransformerMixin, Estimator):
         device: where all the work runs, whatever the parts' own `device` says.
 
     Attributes:
-        pca_, encoder_: fitted copies of `pca` and `encoder`.
+        features_, pca_, encoder_: fitted copies of `features`, `pca` and `encoder`.
     """
 
     def __init__(
@@ -93,16 +93,21 @@ class ImageEncoder(TransformerMixin, Estimator):
     def fit(self, X: Any, y: Any = None, *, on_error: OnError = None, progress: Progress = None) -> Self:
         self.check_parameters()
         items = as_items(X)
-        device = resolve_device(self.device, items)
+        features = clone(self.features or DenseSIFT())
         encoder = clone(self.encoder or FisherVector())
         seed = draw_seed(encoder.random_state if self.random_state is None else self.random_state)
-        encoder.set_params(n_samples=self.n_samples or encoder.n_samples, random_state=seed, device=device)
-        sample = self._sample(items, encoder.n_samples, np.random.default_rng(seed), on_error, progress)
+        encoder.set_params(
+            n_samples=self.n_samples or encoder.n_samples, random_state=seed, device=self.device
+        )
+        sample = self._sample(
+            features, items, encoder.n_samples, np.random.default_rng(seed), on_error, progress
+        )
         pca = None
         if self.pca is not None:
             pca = clone(self.pca) if isinstance(self.pca, PCA) else PCA(self.pca)
-            pca.set_params(device=device).fit(sample.values).set_params(device=self.device)
-        self.pca_, self.encoder_ = pca, encoder.fit(self._reduce(sample, pca)).set_params(device=self.device)
+            pca.set_params(device=self.device).fit(sample.values)
+        encoder.fit(_reduce(sample, pca, features.append_xy))
+        self.features_, self.pca_, self.encoder_ = features, pca, encoder
         return self
 
     def transform(self, X: Any, *, on_error: OnError = None, progress: Progress = None) -> Any:
@@ -111,7 +116,9 @@ class ImageEncoder(TransformerMixin, Estimator):
         home, shape = device_of(items), (len(items), self.dimension)
         # NumPy asks for huge pages, which makes a large result much cheaper to fill.
         vectors = (
-            torch.from_numpy(np.empty(shape, np.float32)) if home is None else torch.empty(shape, device=home)
+            torch.from_numpy(np.empty(shape, np.float32))
+            if home is None
+            else torch.empty(shape, dtype=torch.float32, device=home)
         )
         encoded = self._encode(items, on_error, progress)
         on_cpu = vectors.is_cpu and resolve_device(self.device, items).type == "cpu"
@@ -124,19 +131,28 @@ class ImageEncoder(TransformerMixin, Estimator):
             filled += len(batch)
         return vectors[:filled].numpy() if home is None else vectors[:filled]
 
+    def fit_transform(
+        self, X: Any, y: Any = None, *, on_error: OnError = None, progress: Progress = None
+    ) -> Any:
+        items = as_items(X)  # an iterator can be read only once
+        self.fit(
+            items, on_error=on_error and (lambda *_: None), progress=progress
+        )  # `transform` reports them
+        return self.transform(items, on_error=on_error, progress=progress)
+
     def transform_batches(
         self, X: Any, *, on_error: OnError = None, progress: Progress = None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield (indices into X, NumPy vectors) in order, for more vectors than fit in memory."""
+        """Yield (indices into X, NumPy vectors) in order, for more vectors than fit in memory.
+
+        Vectors from a GPU lie in page-locked memory, so copy those that you keep for long.
+        """
         for indices, vectors in download_ahead(self._encode(as_items(X), on_error, progress)):
             yield np.array(indices), to_numpy(vectors)
 
-    @property
-    def _features(self) -> LocalFeatures:
-        return self.features or DenseSIFT()
-
     def _map_batches(
         self,
+        features: LocalFeatures,
         finish: Callable[[Descriptors], T],
         items: Sequence[Any],
         order: Sequence[int],
@@ -144,7 +160,7 @@ class ImageEncoder(TransformerMixin, Estimator):
         reserve: int = 0,
     ) -> Generator[tuple[list[int], T], None, None]:
         """Describe the items in `order`, and yield each batch's indices with `finish(descriptors)`."""
-        features, device, cores = self._features, resolve_device(self.device, items), torch.get_num_threads()
+        device, cores = resolve_device(self.device, items), torch.get_num_threads()
         limit = batch_budget(device)
 
         def work(batch: list[Numbered]) -> tuple[list[int], T]:
@@ -159,19 +175,20 @@ class ImageEncoder(TransformerMixin, Estimator):
             else:
                 yield from map(work, features.batches(pictures, limit, reserve))
 
-    def _reduce(self, sets: Descriptors, pca: PCA | None) -> Descriptors:
-        if pca is not None:
-            sets = sets.with_values(pca.project(sets.values))
-        return sets.with_xy() if self._features.append_xy else sets
-
     def _sample(
-        self, items: Sequence[Any], size: int, rng: np.random.Generator, on_error: OnError, progress: Progress
+        self,
+        features: LocalFeatures,
+        items: Sequence[Any],
+        size: int,
+        rng: np.random.Generator,
+        on_error: OnError,
+        progress: Progress,
     ) -> Descriptors:
         """About `size` descriptors, equally many from each of a random choice of images."""
         planned = max(1, min(len(items), SAMPLED_IMAGES, size))
         quota, parts, done, taken = math.ceil(size / planned), [], 0, 0
         order = rng.permutation(len(items)).tolist()
-        with closing(self._map_batches(lambda sets: sets, items, order, on_error)) as described:
+        with closing(self._map_batches(features, lambda sets: sets, items, order, on_error)) as described:
             for _, sets in described:
                 picks = []
                 for start, length in zip(sets.offsets.tolist(), sets.lengths.tolist(), strict=False):
@@ -195,14 +212,22 @@ class ImageEncoder(TransformerMixin, Estimator):
         check_is_fitted(self)
 
         def encode(sets: Descriptors) -> tuple[Tensor, list[int]]:
-            return self.encoder_.encode(self._reduce(sets, self.pca_)).detach(), sets.empty_items()
+            return self.encoder_.encode(
+                _reduce(sets, self.pca_, self.features_.append_xy)
+            ).detach(), sets.empty_items()
 
         too_small, reserve = [], self.encoder_.footprint
         for indices, (vectors, empty) in self._map_batches(
-            encode, items, range(len(items)), on_error, reserve
+            self.features_, encode, items, range(len(items)), on_error, reserve
         ):
             too_small += [indices[place] for place in empty]
             yield indices, vectors
             if progress is not None:
                 progress(indices[-1] + 1, len(items))
         warn_too_small(items, too_small)
+
+
+def _reduce(sets: Descriptors, pca: PCA | None, append_xy: bool) -> Descriptors:
+    if pca is not None:
+        sets = sets.with_values(pca.project(sets.values))
+    return sets.with_xy() if append_xy else sets

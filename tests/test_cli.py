@@ -96,7 +96,14 @@ def test_info_names_the_body_in_use(run):
 
 
 def test_a_printed_recipe_can_be_compared_with_the_original(run, photos):
-    assert [line.split()[0] for line in run("recipes").out.splitlines()] == ["fisher", "fisher-kornia"]
+    assert [line.split()[0] for line in run("recipes").out.splitlines()] == [
+        "fisher",
+        "fisher-kornia",
+        "kdn-fisher",
+        "llc",
+        "spm",
+        "vlad",
+    ]
     Path("mine.toml").write_text(run("recipes", "fisher").out)
     recipes = ["--recipe", "fisher", "--recipe", "mine.toml"]
     status, out, _ = run("evaluate", photos, *recipes, "--repeats", 2, "--json", "r.json", *SETTINGS)

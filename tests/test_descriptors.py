@@ -77,5 +77,6 @@ def test_malformed_batches_are_explained(make, message):
         make()
 
 
-def test_huge_finite_values_are_not_taken_for_infinity():
-    assert len(as_descriptors([np.full((4, 2), 3e38, "f")])) == 1
+def test_values_whose_squares_would_overflow_are_refused():
+    with pytest.raises(ValueError, match=r"item 1 holds a value beyond ±1e\+15, in its row 0"):
+        as_descriptors([np.ones((4, 2)), np.full((4, 2), -1e20)])

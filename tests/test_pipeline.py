@@ -113,6 +113,31 @@ def test_a_bad_file_is_raised_or_handed_over(unfitted, images, tmp_path):
     assert distance(vectors, unfitted.transform(images[:2])) < SAME
 
 
+def test_fit_transform_takes_an_iterator_and_lazy_or_damaged_pil_images(unfitted, photograph, tmp_path):
+    Image.fromarray(photograph).save(whole := tmp_path / "whole.png")
+    (cut := tmp_path / "cut.png").write_bytes(whole.read_bytes()[:9000])
+    failures = []
+    with Image.open(whole) as good, Image.open(cut) as bad:
+        unfitted.set_params(max_side=np.uint8(100))
+        vectors = unfitted.fit_transform(
+            iter([good, good, good, bad]), on_error=lambda _, error: failures.append(str(error))
+        )
+    assert distance(vectors, unfitted.transform([whole] * 3)) < SAME
+    assert [failure[:34] for failure in failures] == ["item 3: the picture cannot be read"]
+
+
+def test_a_fitted_model_does_not_follow_its_parameters(unfitted, images):
+    expected = unfitted.set_params(features=ge.DenseSIFT()).fit_transform(images)
+    np.testing.assert_array_equal(unfitted.set_params(features__step=9).transform(images), expected)
+
+
+def test_many_pictures_shared_among_cores_keep_their_order(unfitted, images, monkeypatch):
+    expected = unfitted.set_params(max_side=90).fit_transform(images)
+    monkeypatch.setattr("gpuenc.pipeline.batch_budget", lambda device: 800_000 * torch.get_num_threads())
+    repeats = torch.get_num_threads()
+    assert distance(unfitted.transform(images * repeats), np.tile(expected, (repeats, 1))) < SAME
+
+
 def test_a_seed_gives_the_same_bytes_and_parameters_stay_unfitted(unfitted, images, tmp_path):
     for name in ("first", "second"):
         ge.save(unfitted.fit(images), tmp_path / name)

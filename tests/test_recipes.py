@@ -21,7 +21,7 @@ def test_shipped_recipes_are_the_documented_pipelines(name, features, options):
         features=getattr(ge, features)(step=4, bin_sizes=[4, 6, 8]),
         max_side=300,
         pca=80,
-        encoder=ge.FisherVector(n_components=256, pyramid=[[1, 1], [2, 2], [3, 1]], **options),
+        encoder=ge.FisherVector(n_components=256, pyramid=[[1, 1], [2, 2], [3, 1]], power=0.25, **options),
     )
     recipe = load_recipe(name)
     assert name in shipped_recipes()

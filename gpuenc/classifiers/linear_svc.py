@@ -38,6 +38,7 @@ class LinearSVC(Classifier):
         fit_intercept: whether to learn b.
         class_weight: "balanced", or a factor of C by label. As in scikit-learn, with more than two
             classes a factor counts only in the problem of its own class.
+        random_state: taken so that this can stand in for scikit-learn's class; training draws nothing.
         device: where to compute.
 
     Attributes:
@@ -55,6 +56,7 @@ class LinearSVC(Classifier):
         max_iter: int = 1000,
         fit_intercept: bool = True,
         class_weight: Mapping[Any, float] | str | None = None,
+        random_state: Any = None,
         device: Device = "auto",
     ) -> None:
         self.C = C
@@ -62,6 +64,7 @@ class LinearSVC(Classifier):
         self.max_iter = max_iter
         self.fit_intercept = fit_intercept
         self.class_weight = class_weight
+        self.random_state = random_state
         self.device = device
 
     def check_parameters(self) -> None:

@@ -23,7 +23,7 @@ def faiss_lloyd(x: Tensor, centers: Tensor, max_iter: int, cosine: bool) -> tupl
     kmeans = faiss.Kmeans(
         x.shape[1],
         len(centers),
-        niter=max_iter,
+        niter=int(max_iter),
         spherical=cosine,
         min_points_per_centroid=1,
         max_points_per_centroid=len(x),

@@ -5,13 +5,13 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import ClusterMixin
+from sklearn.base import ClusterMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from gpuenc import kernels
-from gpuenc.arrays import Device, as_shaped, like, send, to_numpy
+from gpuenc.arrays import Device, as_shaped, like, send, share, to_numpy
 from gpuenc.codebooks.assignment import assign, check_enough_rows, column_variances, squared_distances
 from gpuenc.codebooks.faiss_engine import faiss_lloyd, import_faiss
 from gpuenc.codebooks.seeding import kmeans_plus_plus
@@ -21,7 +21,7 @@ from gpuenc.parameters import check_choice, check_integer, check_number
 from gpuenc.sampling import choose, draw_seed
 
 
-class KMeans(ClusterMixin, Estimator):
+class KMeans(ClusterMixin, TransformerMixin, Estimator):
     """Lloyd's algorithm. A cluster that empties restarts at one of the rows farthest from their centres.
 
     Args:
@@ -85,6 +85,15 @@ class KMeans(ClusterMixin, Estimator):
 
     def predict(self, X: Any) -> Any:
         return like(assign(*self._rows_and_centers(X)), X)
+
+    def fit_predict(self, X: Any, y: Any = None) -> Any:
+        return like(share(self.fit(X).labels_), X)
+
+    def transform(self, X: Any) -> Any:
+        """(N, n_clusters) distances to the centres."""
+        x, centers = self._rows_and_centers(X)
+        origin = centers.double().mean(dim=0)
+        return like(torch.cdist(x - origin, centers - origin).to(x.dtype), X)
 
     def score(self, X: Any, y: Any = None) -> float:
         """Minus the sum of squared distances to the nearest centres."""

@@ -118,6 +118,9 @@ class GaussianMixture(DensityMixin, Estimator):
         """(N,) index of each row's likeliest component."""
         return self._from_densities(X, lambda densities: densities.argmax(dim=1))
 
+    def fit_predict(self, X: Any, y: Any = None) -> Any:
+        return self.fit(X).predict(X)
+
     def predict_proba(self, X: Any) -> Any:
         """(N, K) posteriors."""
         return self._from_densities(X, lambda densities: densities.softmax(dim=1))

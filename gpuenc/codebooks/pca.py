@@ -5,19 +5,19 @@ from typing import Any, Self
 import numpy as np
 import torch
 from sklearn.base import TransformerMixin
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from gpuenc import kernels
-from gpuenc.arrays import Device, like, send, to_numpy
+from gpuenc.arrays import Device, as_float, as_rows, like, resolve_device, send, to_numpy
 from gpuenc.chunks import chunks
+from gpuenc.descriptors import Descriptors
 from gpuenc.estimator import Estimator
 from gpuenc.parameters import check_flags, check_integer, check_number
 
-NULL_VARIANCE = 1e-10  # relative to the largest; below it a direction holds only rounding noise
-
 
 class PCA(TransformerMixin, Estimator):
-    """Project rows onto their directions of largest variance.
+    """Project rows, or the values of `Descriptors`, onto their directions of largest variance.
 
     Args:
         n_components: directions to keep; None keeps as many as the data has.
@@ -50,7 +50,7 @@ class PCA(TransformerMixin, Estimator):
         check_flags(whiten=self.whiten)
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        x = self._rows_to_fit(X).detach()
+        x = self._rows_to_fit(X.values if isinstance(X, Descriptors) else X).detach()
         (N, D), count = x.shape, self.n_components or min(x.shape)
         if not 0 < count <= min(N, D):
             raise ValueError(f"PCA cannot find {count} components in {N} rows of width {D}")
@@ -62,19 +62,35 @@ class PCA(TransformerMixin, Estimator):
         self.mean_, self.components_ = to_numpy(mean), to_numpy(axes.to(x.dtype).contiguous())
         self.explained_variance_ = variances[:count]
         self.explained_variance_ratio_ = variances[:count] / (variances.sum() or 1)
+        # What rounding the rows to their type, and the eigensolver, leave in a direction without variance.
+        rounding = torch.finfo(x.dtype).eps ** 2 * (np.square(self.mean_).max() + 100 * variances[0])
+        self.rounding_variance_ = float(rounding + 1e-14 * variances[0])
         self.n_components_, self.n_features_in_ = count, D
         return self
 
     def transform(self, X: Any) -> Any:
+        if isinstance(X, Descriptors):
+            return X.with_values(self.transform(X.values))
         return like(self.project(self._rows_to_apply(X)), X)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """The rows, within the span of the components, that have these coordinates."""
+        check_is_fitted(self)
+        y = as_rows(X, resolve_device(self.device, X), self.n_components_)
+        axes = self.components_.T * (self._deviations() if self.whiten else 1)
+        parameters = np.zeros(self.n_components_), axes, self.mean_
+        return like(kernels.project(y, *(as_float(send(a, y.device, y.dtype)) for a in parameters)), X)
+
+    def _deviations(self) -> np.ndarray:
+        variances = self.explained_variance_
+        return np.sqrt(variances + self.regularization * variances[0]) * (variances > self.rounding_variance_)
 
     def project(self, x: Tensor) -> Tensor:
         """`transform` for checked rows, on their own device."""
         axes, variances = self.components_, self.explained_variance_
         if self.whiten:
-            real = variances > NULL_VARIANCE * variances[0]
-            deviations = np.sqrt(np.where(real, variances + self.regularization * variances[0], np.inf))
-            axes = axes / deviations[:, None]
+            deviations = self._deviations()
+            axes = axes / np.where(deviations > 0, deviations, np.inf)[:, None]
         # Only data far from zero needs centring first. Without it, the zero descriptors of flat areas land on
         # the same bits on every device, which matters to the very narrow Gaussian that takes them.
         far = self.mean_ @ self.mean_ > 100 * variances.sum()

@@ -1,5 +1,6 @@
 """What every encoder shares."""
 
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -67,9 +68,15 @@ class Encoder(TransformerMixin, Estimator):
         self.n_features_in_ = rows.shape[1]
         return self
 
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        sets = list(X) if isinstance(X, Iterator) else X  # an iterator can be read only once
+        return self.fit(sets).transform(sets)
+
     def transform(self, X: Any) -> Any:
         """(B, dimension) vectors. An empty set gives zeros."""
         check_is_fitted(self)
+        if isinstance(X, list | tuple) and not X:
+            return np.zeros((0, self.dimension), np.float32)
         sets = as_descriptors(X)
         if sets.values.shape[1] != self.n_features_in_:
             raise ValueError(

@@ -10,7 +10,9 @@ def signed_power(values: Tensor, power: float) -> Tensor:
         return values
     if values.requires_grad:
         return values.sign() * values.abs().masked_fill(values == 0, 1).pow(power)
-    return values.abs().pow_(power).copysign_(values)
+    # Two square roots are faster than a general power.
+    magnitudes = values.abs().sqrt_().sqrt_() if power == 0.25 else values.abs().pow_(power)
+    return magnitudes.copysign_(values)
 
 
 def unit_blocks(blocks: Tensor) -> Tensor:

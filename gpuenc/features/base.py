@@ -52,7 +52,8 @@ class LocalFeatures(TransformerMixin, Estimator):
         return batches(pictures, lambda pair: self.footprint(*pair[1].shape[:2]) + reserve, limit)
 
     def describe_batch(self, batch: Sequence[Numbered], device: torch.device) -> Descriptors:
-        return self.describe(*pack(batch, device, not self.color))
+        pixels, sizes = pack(batch, device, not self.color)
+        return self.describe(pixels.float(), sizes)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

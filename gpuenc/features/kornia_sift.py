@@ -1,5 +1,6 @@
 """Dense SIFT by kornia."""
 
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from gpuenc import kernels
 from gpuenc.arrays import send
+from gpuenc.chunks import chunks
 from gpuenc.descriptors import Descriptors
 from gpuenc.features.sift import DenseSIFT, at_frames
 from gpuenc.kernels.layout import SiftFrames, SiftScale
@@ -24,8 +26,7 @@ class KorniaSIFT(DenseSIFT):
     def _describe_channel(self, pixels: Tensor, frames: SiftFrames, min_contrast: float) -> Descriptors:
         values, positions = pixels.new_empty(frames.total, 128), pixels.new_empty(frames.total, 2)
         pictures = pixels.split(frames.sizes.prod(axis=1).tolist())
-        for size in np.unique(frames.sizes, axis=0):  # kornia takes one size at a time
-            members = np.flatnonzero((frames.sizes == size).all(axis=1))
+        for size, members in _equal_sizes(frames, pixels.device):
             images = torch.stack([pictures[member] for member in members]).view(-1, 1, *size)
             for index, scale in enumerate(frames.scales):
                 if count := frames.counts[members[0], index]:
@@ -58,7 +59,16 @@ class KorniaSIFT(DenseSIFT):
         return values.float(), send(positions.astype(np.float32), images.device)
 
 
+def _equal_sizes(frames: SiftFrames, device: torch.device) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Bounded groups of images of one size, since kornia takes no other."""
+    for size in np.unique(frames.sizes, axis=0):
+        members = np.flatnonzero((frames.sizes == size).all(axis=1))
+        for group in chunks(len(members), 4 * int(size.prod()), device):
+            yield size, members[group]
+
+
 @cache
+@torch.inference_mode(False)  # the module outlives its first caller's mode
 def _descriptor(bin_size: int, step: int, root: bool, device: torch.device, dtype: torch.dtype) -> Any:
     from kornia.feature import DenseSIFTDescriptor
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpuenc.arrays import Array, as_float, send, to_numpy
 from gpuenc.errors import ItemError, SmallImageWarning
-from gpuenc.io.images import as_picture, check_float_range, luma
+from gpuenc.io.images import as_picture, channels_last, check_float_range, luma
 
 Numbered: TypeAlias = tuple[int, Array]  # a picture with its place in the caller's list
 
@@ -29,6 +29,9 @@ def as_items(images: Any) -> Sequence[Any]:
         raise ValueError(
             f"expected several images, not one of shape {tuple(images.shape)}; pass it as [image]"
         )
+    if isinstance(images, np.ndarray | Tensor) and images.ndim == 3 and len(images) == 3:
+        message = f"shape {tuple(images.shape)} is read as three grey images; pass a colour image as [image]"
+        warnings.warn(message, stacklevel=3)
     return list(images)
 
 
@@ -41,11 +44,9 @@ def prepare(item: Any, index: int, grey: bool, max_side: int | None = None) -> A
     try:
         if not isinstance(item, Tensor):
             return as_picture(item, max_side=max_side, grey=grey)
-        if item.ndim == 3 and item.shape[0] in (1, 3) and item.shape[2] > 4:
-            item = item.movedim(0, 2).squeeze(2)
-        plain = item.ndim >= 2 and item.shape[2:] in ((), (3,)) and item.numel() > 0
-        small = plain and (max_side is None or max(item.shape[:2]) <= max_side)
-        if small and (item.dtype == torch.uint8 or item.is_floating_point()):
+        item = channels_last(item)
+        small = max_side is None or max(item.shape[:2]) <= max_side
+        if small and item.shape[2:] != (4,) and (item.dtype == torch.uint8 or item.is_floating_point()):
             return item
         return as_picture(
             to_numpy(as_float(item) if item.is_floating_point() else item), max_side=max_side, grey=grey
@@ -62,7 +63,7 @@ def pack(batch: Sequence[Numbered], device: torch.device, grey: bool) -> tuple[T
     sizes = np.array([picture.shape[:2] for picture in pictures], np.int64).reshape(-1, 2)
     if len({(type(picture), picture.dtype, picture.ndim, picture.device) for picture in pictures}) != 1:
         parts = [pack([member], device, grey)[0] for member in batch]
-        return torch.cat(parts or [torch.empty((0,) if grey else (0, 3), device=device)]), sizes
+        return torch.cat(parts or [torch.empty((0,) if grey else (0, 3), device=device).float()]), sizes
 
     flat: list[Any] = [picture.reshape(-1, *picture.shape[2:]) for picture in pictures]
     on_host = isinstance(flat[0], np.ndarray)
@@ -70,7 +71,7 @@ def pack(batch: Sequence[Numbered], device: torch.device, grey: bool) -> tuple[T
     if stored.dtype in WHITE:
         pixels = stored.float().div_(WHITE[stored.dtype])
     else:
-        pixels = stored.float() if on_host else _checked(stored.float(), batch)
+        pixels = stored if on_host else _checked(as_float(stored), batch)
     if pixels.ndim == 1:
         return pixels if grey else pixels[:, None].expand(-1, 3), sizes
     return luma(*pixels.unbind(1)) if grey else pixels, sizes

@@ -31,7 +31,12 @@ def read_ahead(
             yield task
 
     read = partial(_read, grey=grey, max_side=max_side)
-    with closing(map_ahead(read, tasks(), torch.get_num_threads())) as results:
+    # Another thread would not wait for the caller's CUDA stream, which may still be writing the pixels.
+    on_gpu = any(isinstance(item, torch.Tensor) and item.is_cuda for item in items)
+    results = (
+        (read(task) for task in tasks()) if on_gpu else map_ahead(read, tasks(), torch.get_num_threads())
+    )
+    with closing(results):
         for index, picture in chain.from_iterable(results):
             if not isinstance(picture, ItemError):
                 size = min(MAX_TASK, 1 + PIXELS_PER_TASK // (picture.shape[0] * picture.shape[1]))

@@ -62,18 +62,18 @@ class DenseSIFT(LocalFeatures):
         check_flags(root=self.root, color=self.color, append_xy=self.append_xy)
 
     def footprint(self, height: int, width: int) -> int:
-        descriptors = (height // self.step) * (width // self.step) * (384 if self.color else 128)
+        descriptors = height * width // int(self.step) ** 2 * (384 if self.color else 128)
         return len(self.bin_sizes) * (2 * descriptors + 8 * height * width)
 
     def describe(self, pixels: Tensor, sizes: np.ndarray) -> Descriptors:
-        widest = max(self.bin_sizes)
-        scales = (SiftScale(int(self.step), int(b), int(1.5 * (widest - b)), b / 6) for b in self.bin_sizes)
+        step, bin_sizes = int(self.step), [int(b) for b in self.bin_sizes]
+        scales = (SiftScale(step, b, int(1.5 * (max(bin_sizes) - b)), b / 6) for b in bin_sizes)
         frames = SiftFrames(sizes, tuple(scales))
         if not self.color:
             return self._describe_channel(pixels, frames, self.contrast_threshold)
         intensity, *chroma = _opponent_channels(pixels)
         sets = self._describe_channel(intensity, frames, self.contrast_threshold)
-        textured = sets.values.any(dim=1, keepdim=True) | (self.contrast_threshold == 0)
+        textured = sets.values.any(dim=1, keepdim=True) | bool(self.contrast_threshold == 0)
         others = [self._describe_channel(channel, frames, 0).values * textured for channel in chroma]
         return sets.with_values(torch.cat([sets.values, *others], dim=1))
 

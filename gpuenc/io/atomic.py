@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -36,7 +37,11 @@ def replacing(*paths: str | os.PathLike[str]) -> Iterator[list[BinaryIO]]:
     drafts = [target.with_name(f".gpuenc-{secrets.token_hex(8)}.partial") for target in targets]
     try:
         with ExitStack() as files:
-            yield [files.enter_context(draft.open("xb")) for draft in drafts]
+            opened = [files.enter_context(draft.open("xb")) for draft in drafts]
+            for draft, target in zip(drafts, targets, strict=True):
+                if target.exists():  # a private file stays private
+                    shutil.copymode(target, draft)
+            yield list(opened)
         with ExitStack() as renames:  # every callback runs, so Ctrl-C cannot part the files
             for draft, target in zip(drafts, targets, strict=True):
                 renames.callback(draft.replace, target)

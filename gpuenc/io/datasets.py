@@ -17,7 +17,7 @@ _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Informat
 
 # Column names, best first.
 _PATH_COLUMNS = ("path", "filepath", "imagepath", "file", "filename", "image")
-_LABEL_COLUMNS = ("label", "class", "category")
+_LABEL_COLUMNS = ("label", "labels", "class", "category")
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def _walk(folder: Path, prefix: str = "", ancestors: tuple[Path, ...] = ()) -> I
     for entry in list(os.scandir(folder)):
         if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
             continue
-        if entry.is_dir():
+        if Path(entry).is_dir() if entry.is_symlink() else entry.is_dir():  # the second fails on a loop
             yield from _walk(Path(entry), f"{prefix}{entry.name}/", (*ancestors, real))
         elif entry.name.lower().endswith(SUFFIXES):
             yield prefix + entry.name

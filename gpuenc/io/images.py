@@ -1,6 +1,7 @@
 """Pictures from files, PIL images and arrays. Worker processes import this, so it leaves torch alone."""
 
 import os
+import threading
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -34,6 +35,7 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _FLOAT_SLACK = 0.01  # filters overshoot [0, 1] a little
+_loading = threading.Lock()
 
 
 def read_image(
@@ -68,7 +70,7 @@ def as_picture(item: Any, *, max_side: int | None = None, grey: bool = False) ->
     """
     if isinstance(item, str | os.PathLike):
         return _render(*_decode(item, max_side), grey)
-    pixels = _pixels_of(item) if isinstance(item, Image.Image) else _checked(np.asarray(item))
+    pixels = _pixels_of(_loaded(item)) if isinstance(item, Image.Image) else _checked(np.asarray(item))
     return _render(pixels, _fitted(_size_of(pixels), max_side), grey)
 
 
@@ -77,8 +79,7 @@ def _decode(path: str | os.PathLike[str], max_side: int | None) -> tuple[np.ndar
     try:
         # Given a name, Pillow would map an uncompressed TIFF into memory, and scramble a rotated one.
         with Path(path).open("rb") as file, Image.open(file, formats=FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
+            _check_size(image)
             width, height = _fitted(image.size, max_side)
             image.draft(None, (2 * width, 2 * height))  # a JPEG can be decoded at 1/2, 1/4 or 1/8 size
             pixels = _pixels_of(image)
@@ -87,10 +88,27 @@ def _decode(path: str | os.PathLike[str], max_side: int | None) -> tuple[np.ndar
         raise ItemError(os.fspath(path), _reason(error, Path(path))) from error
 
 
-def _reason(error: Exception, path: Path) -> str:
+def _loaded(image: Image.Image) -> Image.Image:
+    """A caller's image, which Pillow may have opened without decoding it."""
+    try:
+        _check_size(image)
+        with _loading:  # a list may hold one image twice, and two threads would share its file
+            image.load()
+            image.getexif()
+    except Exception as error:
+        raise ValueError(_reason(error)) from error
+    return image
+
+
+def _check_size(image: Image.Image) -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+
+
+def _reason(error: Exception, path: Path | None = None) -> str:
     if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
         return f"the picture has more than the limit of {MAX_PIXELS:,} pixels"
-    if isinstance(error, Image.UnidentifiedImageError):
+    if path and isinstance(error, Image.UnidentifiedImageError):
         return "not a picture in a supported format" if path.stat().st_size else "the file is empty"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror.lower()
@@ -116,16 +134,23 @@ def _pixels_of(image: Image.Image) -> np.ndarray:
     return np.array(image if image.mode == mode else image.convert(mode))
 
 
-def _checked(array: np.ndarray) -> np.ndarray:
-    """A user's array as H×W, H×W×3 or H×W×4, in uint8, uint16 or float32."""
+def channels_last(array: Any) -> Any:
+    """A user's array or tensor as H×W, H×W×3 or H×W×4."""
     if array.ndim == 3 and array.shape[2] not in (1, 3, 4) and array.shape[0] in (1, 3):
-        array = np.moveaxis(array, 0, 2)
+        array = array.swapaxes(0, 1).swapaxes(1, 2)
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
-    if array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
-        raise ValueError(f"a picture must be H×W, H×W×1, H×W×3, H×W×4, 1×H×W or 3×H×W, not {array.shape}")
-    if array.size == 0:
-        raise ValueError(f"the picture has no pixels: its shape is {array.shape}")
+    shape = tuple(array.shape)
+    if array.ndim < 2 or shape[2:] not in ((), (3,), (4,)):
+        raise ValueError(f"a picture must be H×W, H×W×1, H×W×3, H×W×4, 1×H×W or 3×H×W, not {shape}")
+    if 0 in shape:
+        raise ValueError(f"the picture has no pixels: its shape is {shape}")
+    return array
+
+
+def _checked(array: np.ndarray) -> np.ndarray:
+    """A user's array as H×W, H×W×3 or H×W×4, in uint8, uint16 or float32."""
+    array = channels_last(array)
     if array.dtype.type in (np.uint8, np.uint16):
         return array.astype(array.dtype.type, copy=False)  # in this machine's byte order
     if array.dtype.kind not in "bf":
@@ -144,7 +169,7 @@ def check_float_range(low: float, high: float) -> None:
     if low < -_FLOAT_SLACK or high > 1 + _FLOAT_SLACK:
         raise ValueError(
             f"float pixels must lie in [0, 1], but these run from {low:g} to {high:g}; "
-            "divide values in 0..255 by 255"
+            "divide values in 0..255 by 255, and clip what a filter has overshot"
         )
 
 
@@ -155,7 +180,7 @@ def _size_of(pixels: np.ndarray) -> Size:
 def _fitted(size: Size, max_side: int | None) -> Size:
     if max_side is None or max(size) <= max_side:
         return size
-    width, height = (max(1, round(side * max_side / max(size))) for side in size)
+    width, height = (max(1, round(side * int(max_side) / max(size))) for side in size)
     return width, height
 
 

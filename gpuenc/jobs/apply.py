@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.pipeline import Pipeline
 
+from gpuenc.codebooks.pca import PCA
 from gpuenc.encoders.base import Encoder
 from gpuenc.features.base import LocalFeatures
 from gpuenc.io.datasets import Dataset
@@ -56,15 +57,21 @@ def _parts(model: Any) -> tuple[list[Any], Any]:
     steps = _steps(model)
     match steps:
         case [LocalFeatures() as features, Encoder() as fitted, *others]:
-            encoder = ImageEncoder(features, max_side=None, device=features.device)
-            encoder.pca_, encoder.encoder_ = None, fitted
-            steps = [encoder, *others]
+            steps = [_joined_steps(features, None, fitted), *others]
+        case [LocalFeatures(append_xy=False) as features, PCA() as pca, Encoder() as fitted, *others]:
+            steps = [_joined_steps(features, pca, fitted), *others]
         case [first, *_] if not isinstance(first, ImageEncoder):
             raise ValueError(
                 f"the model does not turn images into vectors: it starts with a {type(first).__name__}, "
                 "not with an ImageEncoder, or with features and an encoder"
             )
     return (steps[:-1], steps[-1]) if hasattr(steps[-1], "decision_function") else (steps, None)
+
+
+def _joined_steps(features: LocalFeatures, pca: PCA | None, fitted: Encoder) -> ImageEncoder:
+    encoder = ImageEncoder(max_side=None, device=features.device)
+    encoder.features_, encoder.pca_, encoder.encoder_ = features, pca, fitted
+    return encoder
 
 
 def _steps(model: Any) -> list[Any]:

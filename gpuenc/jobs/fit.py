@@ -16,6 +16,8 @@ def fit(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
     """Fit the encoder, and also the classifier where `data` has labels and the recipe has one."""
     if data.has_split:
         monitor.warn("the list's split column is not used: every listed image is for training")
+    if recipe.classifier is not None and not any(data.labels):
+        monitor.warn("no classifier is fitted: there are no class subfolders, and no 'label' column")
     if recipe.classifier is None or not any(data.labels):
         return fit_encoder(recipe, data, seed, monitor)
     data = labelled(data, monitor)

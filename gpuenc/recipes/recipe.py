@@ -63,7 +63,7 @@ def _with_nones(value: Any) -> Any:
 
 
 def _build(table: dict[str, Any], device: Device) -> tuple[ImageEncoder, Any]:
-    if "random_state" in table:
+    if any("random_state" in part for part in (table, *table.values()) if isinstance(part, dict)):
         raise ValueError("random_state is set by --seed, not by a recipe")
     classifier = schema.build(table.pop("classifier", None), device)
     encoder = schema.build({"class": "ImageEncoder", **table}, device)

@@ -270,9 +270,6 @@ def checks_of_wording(estimator):
     names = [
         "check_complex_data",
         "check_dtype_object",
-        "check_estimator_sparse_array",
-        "check_estimator_sparse_matrix",
-        "check_estimator_sparse_tag",
         "check_estimators_empty_data_messages",
         "check_fit2d_predict1d",
         "check_n_features_in_after_fitting",

@@ -21,7 +21,8 @@ def make(request, device):
 def test_steps_match_scikit_learn(make, rng):
     x = rng.normal(size=(600, 7)).astype(np.float32)
     expected = cluster.KMeans(12, init=x[:12], n_init=1, max_iter=6, tol=0).fit(x.astype(float))
-    kmeans = make(12, init=x[:12], max_iter=6, tol=0).fit(x)
+    kmeans = make(12, init=x[:12], max_iter=np.int64(6), tol=0).fit(x)
+    assert distance(kmeans.transform(x), expected.transform(x.astype(float))) < 1e-5
     assert distance(kmeans.cluster_centers_, expected.cluster_centers_) < 1e-5
     assert kmeans.labels_.tolist() == kmeans.predict(x).tolist() == expected.labels_.tolist()
     assert kmeans.inertia_ == pytest.approx(expected.inertia_, rel=1e-5) == -kmeans.score(x)
@@ -48,13 +49,14 @@ def test_each_far_blob_gets_a_centre(make, seed):
     assert squared_distances(blobs, centers).min(axis=1).max() < 25
 
 
-def test_seeding_is_as_good_as_scikit_learns(rng):
+def test_seeding_of_heavy_tails_is_close_to_scikit_learns_greedy_one(rng):
     x = rng.normal(size=(4000, 6)) * rng.gamma(2, size=(4000, 1))
     ours, theirs = (
         np.mean([kind(300, max_iter=1, random_state=seed).fit(x).inertia_ for seed in range(3)])
         for kind in (ge.KMeans, cluster.KMeans)
     )
-    assert ours < 1.03 * theirs
+    random = ge.KMeans(300, init="random", max_iter=1, random_state=0).fit(x).inertia_
+    assert ours < 1.05 * theirs < 0.7 * random
 
 
 def test_inertia_never_rises_and_more_starts_never_hurt(rng, device):

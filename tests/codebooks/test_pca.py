@@ -23,6 +23,8 @@ def test_matches_scikit_learn_in_float64(rng, device, shape, shift, whiten):
     for name in ("components_", "mean_", "explained_variance_", "explained_variance_ratio_"):
         assert distance(getattr(pca, name), getattr(expected, name)) < 1e-5
     assert distance(pca.transform(x), expected.transform(x.astype(float))) < SAME / 10
+    y = rng.normal(size=(5, 8))
+    assert distance(pca.inverse_transform(y) - shift, expected.inverse_transform(y) - shift) < 1e-5
 
 
 def test_regularization_damps_whitening(rng):
@@ -34,11 +36,12 @@ def test_regularization_damps_whitening(rng):
     )
 
 
-def test_whitening_data_of_low_rank_is_bounded(rng, device):
-    x = (rng.normal(size=(300, 4)) @ rng.normal(size=(4, 8))).astype(np.float32)
+@pytest.mark.parametrize("shift", [0, 1e4])
+def test_whitening_data_of_low_rank_is_bounded(rng, device, shift):
+    x = (rng.normal(size=(300, 4)) @ rng.normal(size=(4, 8)) + shift).astype(np.float32)
     pca = ge.PCA(whiten=True, device=device).fit(x)
     np.testing.assert_allclose(pca.transform(x).std(axis=0, ddof=1), [1] * 4 + [0] * 4, atol=1e-4)
-    assert np.abs(pca.transform(rng.normal(size=(50, 8)))).max() < 100
+    assert np.abs(pca.transform(rng.normal(shift, size=(50, 8)))).max() < 100
     assert not ge.PCA(whiten=True, device=device).fit_transform(np.ones((5, 3))).any()
 
 
@@ -65,3 +68,15 @@ def test_errors_name_their_cause(rng):
     x[17, 2] = np.inf
     with pytest.raises(ValueError, match="row 17"):
         ge.PCA(2).fit(x)
+
+
+def test_whitening_keeps_small_but_real_directions(rng):
+    y = ge.PCA(whiten=True).fit_transform(rng.normal(size=(300, 3)) * [1e6, 1, 1])
+    np.testing.assert_allclose(y.std(axis=0, ddof=1), 1, rtol=1e-3)
+
+
+def test_descriptors_keep_their_positions(rng):
+    sets = ge.Descriptors(stretched(rng, 50, 6), [0, 20, 50], rng.random((50, 2)))
+    reduced = ge.PCA(2).fit_transform(sets)
+    assert torch.equal(reduced[1], ge.PCA(2).fit_transform(sets.values)[20:])
+    assert torch.equal(reduced.positions, sets.positions)

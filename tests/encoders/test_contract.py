@@ -79,6 +79,11 @@ def test_tensors_give_tensors_on_their_device(encoder, sets, device):
         assert encoder.transform(ge.Descriptors.from_list(sets).to(home)).device.type == home
 
 
+def test_iterators_and_empty_lists(unfitted, sets):
+    np.testing.assert_array_equal(unfitted.fit_transform(iter(sets)), unfitted.transform(sets))
+    assert unfitted.transform([]).shape == (0, unfitted.dimension)
+
+
 def test_sets_of_five_none_and_one_rows(encoder, sets):
     parts = [sets[0, :5], sets[0, :0], sets[1, :1]]
     vectors = encoder.transform(parts)

@@ -22,7 +22,8 @@ def test_matches_vlfeat_on_real_sift(vlfeat, grey, device, improved):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"improved": False}, {"power": 0.3}, {"power": 1}, {"weight_block": True}]
+    "settings",
+    [{}, {"improved": False}, {"power": 0.3}, {"power": 0.25}, {"power": 1}, {"weight_block": True}],
 )
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, SAME), (torch.float64, 1e-9)])
 def test_matches_the_definition(rng, device, settings, dtype, tolerance):

@@ -50,7 +50,14 @@ def test_colour_joins_opponent_channels_under_lumas_contrast(photograph, device)
     channels = luma, (red - green) / 2**0.5 + luma / 100, (red + green - 2 * blue) / 6**0.5 + luma / 100
     expected = np.hstack([references.dense_sift(c, 4, 6, 0, 1, 0.005 * (c is luma))[0] for c in channels])
     expected *= expected[:, :128].any(axis=1, keepdims=True)
-    features = ge.DenseSIFT(4, [6], root=False, color=True, device=device)
+    features = ge.DenseSIFT(
+        np.uint8(4),
+        np.array([6]),
+        contrast_threshold=np.float64(0.005),
+        root=False,
+        color=True,
+        device=device,
+    )
     assert distance(features.transform([photograph[60:120, 230:300]]).values, expected) < 5 * SAME
 
 
@@ -159,13 +166,17 @@ def test_bad_settings_are_named(settings):
         ge.DenseSIFT(**settings).fit()
 
 
-def test_gradients_reach_the_pixels(rng):
-    image = torch.tensor(rng.random((16, 16), np.float32), requires_grad=True)
-    direction, weights = torch.randn(16, 16, generator=torch.manual_seed(0)), torch.linspace(-1, 1, 128)
-    (dense_sift([image]).values @ weights).sum().backward()
-    moved = (
-        references.dense_sift(image.numpy(force=True) + h * direction.double().numpy(), 4, 4)[0]
-        for h in (1e-7, -1e-7)
+def test_float64_tensors_give_float64_and_gradients(rng):
+    image = torch.tensor(rng.random((5, 6, 1)), requires_grad=True)
+    assert (
+        distance(
+            dense_sift([image], 1, 1).values, references.dense_sift(image.numpy(force=True)[..., 0], 1, 1)[0]
+        )
+        < 1e-6
     )
-    slope = (np.subtract(*moved) @ weights.numpy()).sum() / 2e-7
-    assert float((image.grad * direction).sum()) == pytest.approx(slope, rel=1e-3)
+    assert torch.autograd.gradcheck(lambda image: dense_sift([image], 1, 1).values, image, fast_mode=True)
+
+
+def test_three_planes_are_not_silently_three_images(rng):
+    with pytest.warns(UserWarning, match="three grey images"):
+        assert len(dense_sift(rng.random((3, 20, 20)))) == 3

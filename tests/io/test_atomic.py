@@ -50,3 +50,9 @@ def test_impossible_outputs_are_refused(tmp_path):
     for name, cause in {"": "folder", "pipe": "device", "no/out": "No such", "link": "inputs"}.items():
         with pytest.raises(ValueError, match=f"cannot write .*{cause}"):
             check_output(tmp_path / name, [tmp_path / "missing", tmp_path / "input"])
+
+
+def test_a_private_file_stays_private(tmp_path):
+    (tmp_path / "model").touch(0o600)
+    write_bytes(tmp_path / "model", b"new")
+    assert (tmp_path / "model").stat().st_mode & 0o777 == 0o600

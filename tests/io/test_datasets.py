@@ -92,3 +92,8 @@ def test_labels_are_optional_and_a_split_column_is_noticed(tmp_path):
 def test_an_unclear_list_is_refused_with_its_cause(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         read_list(tmp_path, text)
+
+
+def test_a_link_to_itself_is_an_item_to_report(tmp_path):
+    (tmp_path / "loop.jpg").symlink_to("loop.jpg")
+    assert read_dataset(tmp_path).ids == ["loop.jpg"]
