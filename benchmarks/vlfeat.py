@@ -58,9 +58,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "vl_gmm_get_means": (c_void_p, _MIXTURE),
     "vl_gmm_get_covariances": (c_void_p, _MIXTURE),
     "vl_gmm_delete": (None, _MIXTURE),
+    "vl_kdforest_new": (c_void_p, c_uint, _SIZE, _SIZE, c_int),
+    "vl_kdforest_build": (None, c_void_p, _SIZE, _ARRAY),
+    "vl_kdforest_query_with_array": (_SIZE, c_void_p, _ARRAY, _SIZE, _SIZE, _ARRAY, _ARRAY),
+    "vl_kdforest_delete": (None, c_void_p),
     "vl_set_num_threads": (None, _SIZE),
 }
-_CUSTOM_START = 2
+_CUSTOM_START, _EUCLIDEAN = 2, 1
 
 
 @cache
@@ -227,3 +231,16 @@ def _in_one_type(x: np.ndarray, *others: np.ndarray) -> tuple[int, list[np.ndarr
     if x.dtype not in _DATA_TYPES:
         raise TypeError(f"VLFeat takes float32 or float64, not {x.dtype}")
     return _DATA_TYPES[x.dtype], [np.ascontiguousarray(array, x.dtype) for array in (x, *others)]
+
+
+def nearest(x: np.ndarray, centers: np.ndarray) -> np.ndarray:
+    """(N,) index of the nearest centre, by an exact search of one k-d tree. Both arrays are float32."""
+    library = _library()
+    labels, distances = np.empty(len(x), np.uint32), np.empty(len(x), x.dtype)
+    tree = library.vl_kdforest_new(_DATA_TYPES[x.dtype], x.shape[1], 1, _EUCLIDEAN)
+    try:
+        library.vl_kdforest_build(tree, len(centers), centers)
+        library.vl_kdforest_query_with_array(tree, labels, 1, len(x), distances, x)
+    finally:
+        library.vl_kdforest_delete(tree)
+    return labels

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import kdtree, vlfeat
+from benchmarks import vlfeat
 from benchmarks.case import OURS, Case, Contender, Job, compiled, eager, on_all_cores, resident
 from benchmarks.source import Source
 
@@ -83,7 +83,7 @@ def with_faiss(encoding: Encoding, data: Input, device: str) -> Job:
 def vlfeat_vlad(data: Input, device: str) -> Job:
     vlfeat.set_threads(1)
     marks = np.eye(len(data.centers), dtype=np.float32)
-    encode = on_all_cores(lambda x: vlfeat.vlad(x, data.centers, marks[kdtree.nearest(x, data.centers)]))
+    encode = on_all_cores(lambda x: vlfeat.vlad(x, data.centers, marks[vlfeat.nearest(x, data.centers)]))
     return Job(lambda: encode(data.sets), lambda: encode(data.sets[:1])[0])
 
 
