@@ -46,7 +46,10 @@ class KorniaSIFT(DenseSIFT):
         images = kernels.smooth(images.double() if images.is_cuda else images, scale.blur_taps())
         images = images[..., shift:, shift:].contiguous()
         with torch.autocast(images.device.type, enabled=False):
-            maps = _descriptor(b, scale.step, bool(self.root), images.device, images.dtype)(images)
+            describe = _descriptor(b, scale.step, bool(self.root), images.device, images.dtype)
+            # On a CPU, a wide convolution takes five times longer for one image than for two.
+            twice = len(images) == 1 and b > 6 and images.is_cpu
+            maps = describe(images.repeat(2, 1, 1, 1))[:1] if twice else describe(images)
             magnitudes = spatial_gradient(images, mode="diff").square().sum(dim=2).sqrt()
             contrast = torch.nn.functional.avg_pool2d(magnitudes, 3 * b + 1 - even, scale.step)
         # VLFeat sums the gradient over (4b)² pixels under its window, and divides by (3b + 1)².
