@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from gpuenc.kernels.backends import PRIMITIVES
+
 # Triton reads this when it is first imported. With it, the kernels run on CPU tensors in NumPy.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -18,9 +20,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
+@pytest.fixture(
+    params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-triton"))]
+)
+def device(request, monkeypatch):
+    """On CUDA a test runs twice: with the default bodies, and with Triton's preferred."""
+    name, _, backend = request.param.partition("-")
+    if backend:
+        for primitive in PRIMITIVES:
+            monkeypatch.setattr(primitive, "defaults", ("numba", backend, "torch"))
+    return name
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def _from_l1(a: Any, b: Any, distances: Any) -> Any:
 
 GRAM = Case(
     "gram",
-    "matrix",
+    "call",
     "the intersections of 1,500 random histograms of 4,200 bins with 1,500 others. "
     "faiss and `torch.cdist` get them from L1 distances.",
     prepare,

@@ -102,10 +102,9 @@ def test_backward_keeps_no_tensor_of_rows_by_components_by_width(rng, device):
     assert x.grad.any()
 
 
-@pytest.mark.gpu
-def test_more_values_than_a_32_bit_index_holds(rng):
-    if torch.cuda.get_device_properties(0).total_memory < 30e9:
-        pytest.skip("needs 30 GB of GPU memory")
+def test_more_values_than_a_32_bit_index_holds(rng, device):
+    if device == "cpu" or torch.cuda.get_device_properties(0).total_memory < 30e9:
+        pytest.skip("needs a GPU with 30 GB of memory")
     mixture = random_mixture(rng, 16, 128)
     x = draw(rng, mixture, 1000)
     vectors = fisher_vector(torch.tensor(x, device="cuda").expand(17_000, -1, -1), *mixture)
