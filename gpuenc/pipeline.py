@@ -168,7 +168,8 @@ class ImageEncoder(TransformerMixin, Estimator):
 
         # Given many small pictures, each core takes its own from start to end: its arrays stay in cache,
         # and it never waits for the others. Otherwise all cores share each step of one batch.
-        small = self.max_side is not None and features.footprint(self.max_side, self.max_side) < limit / cores
+        side = int(self.max_side or 0)
+        small = side and features.footprint(side, side) < limit / cores
         with closing(read_ahead(items, order, not features.color, self.max_side, on_error)) as pictures:
             if device.type == "cpu" and small and len(order) >= 8 * cores:
                 yield from map_ahead(work, features.batches(pictures, limit // cores, reserve), cores)

@@ -275,7 +275,7 @@ def full_disk():
     ("fault", "status"),
     [
         (full_disk, 1),
-        (lambda: signal.raise_signal(signal.SIGINT), 130),
+        (lambda: signal.default_int_handler(signal.SIGINT, None), 130),  # a background job ignores the signal
         (lambda: signal.raise_signal(signal.SIGTERM), 143),
     ],
 )
