@@ -170,7 +170,8 @@ class ImageEncoder(TransformerMixin, Estimator):
         # and it never waits for the others. Otherwise all cores share each step of one batch.
         side = int(self.max_side or 0)
         small = side and features.footprint(side, side) < limit / cores
-        with closing(read_ahead(items, order, not features.color, self.max_side, on_error)) as pictures:
+        pictures = read_ahead(items, order, not features.color, self.max_side, on_error, device)
+        with closing(pictures):
             if device.type == "cpu" and small and len(order) >= 8 * cores:
                 yield from map_ahead(work, features.batches(pictures, limit // cores, reserve), cores)
             else:

@@ -1,4 +1,4 @@
-"""Working on later items in threads while the caller takes the earlier ones."""
+"""Working on later items while the caller takes the earlier ones."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -16,17 +16,33 @@ R = TypeVar("R")
 
 def map_ahead(function: Callable[[T], R], tasks: Iterable[T], workers: int) -> Generator[R, None, None]:
     """`map` in order, at most two tasks ahead for each worker. Within a task, torch and Numba are serial."""
-    pool = ThreadPoolExecutor(workers, "gpuenc", initializer=_run_serially)
+    with ThreadPoolExecutor(workers, "gpuenc", initializer=_run_serially) as pool:
+        # The context carries `use_backend` along.
+        yield from _in_order((pool.submit(copy_context().run, function, task) for task in tasks), 2 * workers)
+
+
+def map_ahead_in_processes(
+    function: Callable[[T], R], tasks: Iterable[T], workers: int
+) -> Generator[R, None, None]:
+    """The same for work that holds the GIL. loky's workers are not forked, and need no `__main__` guard."""
+    from loky import get_reusable_executor
+
+    pool = get_reusable_executor(workers)
+    yield from _in_order((pool.submit(function, task) for task in tasks), 4 * workers)
+
+
+def _in_order(futures: Iterable[Future[R]], ahead: int) -> Generator[R, None, None]:
     pending: deque[Future[R]] = deque()
     try:
-        for task in tasks:
-            pending.append(pool.submit(copy_context().run, function, task))  # carries `use_backend` along
-            if len(pending) > 2 * workers:
+        for future in futures:
+            pending.append(future)
+            if len(pending) > ahead:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        for future in pending:
+            future.cancel()
 
 
 def _run_serially() -> None:

@@ -21,10 +21,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(
-    params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-triton"))]
+    params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda-triton", "cuda-torch"))]
 )
 def device(request, monkeypatch):
-    """On CUDA a test runs twice: with the default bodies, and with Triton's preferred."""
+    """On CUDA a test runs twice: on the Triton bodies, and on the torch ones."""
     name, _, backend = request.param.partition("-")
     if backend:
         for primitive in PRIMITIVES:

@@ -138,6 +138,20 @@ def test_many_pictures_shared_among_cores_keep_their_order(unfitted, images, mon
     assert distance(unfitted.transform(images * repeats), np.tile(expected, (repeats, 1))) < SAME
 
 
+def test_files_decoded_in_processes_give_the_same_vectors(unfitted, images, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names, failures = [f"{index}.png" for index in range(len(images))], []
+    for name, image in zip(names, images, strict=True):
+        Image.fromarray(image).save(name)
+    expected = unfitted.fit(images).transform(images)
+    monkeypatch.setattr("gpuenc.features.reader._needs_processes", lambda *_: True)
+    vectors = unfitted.transform(
+        ["missing.png", *names], on_error=lambda _, error: failures.append(error.item)
+    )
+    assert failures == ["missing.png"]
+    assert distance(vectors, expected) < SAME
+
+
 def test_a_seed_gives_the_same_bytes_and_parameters_stay_unfitted(unfitted, images, tmp_path):
     for name in ("first", "second"):
         ge.save(unfitted.fit(images), tmp_path / name)

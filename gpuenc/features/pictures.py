@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpuenc.arrays import Array, as_float, send, to_numpy
 from gpuenc.errors import ItemError, SmallImageWarning
-from gpuenc.io.images import as_picture, channels_last, check_float_range, luma
+from gpuenc.io.images import as_picture, channels_last, check_float_range, luma, unit_range
 
 Numbered: TypeAlias = tuple[int, Array]  # a picture with its place in the caller's list
 
@@ -61,13 +61,17 @@ def pack(batch: Sequence[Numbered], device: torch.device, grey: bool) -> tuple[T
     """All pixels in [0, 1], as (P,) if `grey` or else (P, 3), and the (B, 2) heights and widths."""
     pictures = [picture for _, picture in batch]
     sizes = np.array([picture.shape[:2] for picture in pictures], np.int64).reshape(-1, 2)
+    if all(isinstance(picture, np.ndarray) for picture in pictures) and len({p.dtype for p in pictures}) > 1:
+        pictures = list(map(unit_range, pictures))  # scaled pictures are floats; one upload still serves all
     if len({(type(picture), picture.dtype, picture.ndim, picture.device) for picture in pictures}) != 1:
         parts = [pack([member], device, grey)[0] for member in batch]
         return torch.cat(parts or [torch.empty((0,) if grey else (0, 3), device=device).float()]), sizes
 
-    flat: list[Any] = [picture.reshape(-1, *picture.shape[2:]) for picture in pictures]
+    flat: list[Any] = [picture.ravel() for picture in pictures]
     on_host = isinstance(flat[0], np.ndarray)
-    stored = send(np.concatenate(flat) if on_host else torch.cat(flat), device)
+    stored = send(np.concatenate(flat) if on_host else torch.cat(flat), device).view(
+        -1, *pictures[0].shape[2:]
+    )
     if stored.dtype in WHITE:
         pixels = stored.float().div_(WHITE[stored.dtype])
     else:

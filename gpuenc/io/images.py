@@ -2,8 +2,9 @@
 
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -36,6 +37,8 @@ _UPRIGHT = {
 }
 _FLOAT_SLACK = 0.01  # filters overshoot [0, 1] a little
 _loading = threading.Lock()
+
+T = TypeVar("T")
 
 
 def read_image(
@@ -72,6 +75,23 @@ def as_picture(item: Any, *, max_side: int | None = None, grey: bool = False) ->
         return _render(*_decode(item, max_side), grey)
     pixels = _pixels_of(_loaded(item)) if isinstance(item, Image.Image) else _checked(np.asarray(item))
     return _render(pixels, _fitted(_size_of(pixels), max_side), grey)
+
+
+def read_each(read: Callable[[Any, int], T], items: list[tuple[int, Any]]) -> list[tuple[int, T | ItemError]]:
+    """`read(item, index)` for each numbered item, or the error of one that cannot be read."""
+    results: list[tuple[int, T | ItemError]] = []
+    for index, item in items:
+        try:
+            results.append((index, read(item, index)))
+        except ItemError as error:
+            results.append((index, error))
+    return results
+
+
+def read_file(path: str, index: int, *, folder: Path, max_side: int | None, grey: bool) -> np.ndarray:
+    """`as_picture` for `read_each`, in a worker process that must not wait for torch to load."""
+    os.chdir(folder)  # the worker outlives the caller's changes of folder
+    return as_picture(path, max_side=max_side, grey=grey)
 
 
 def _decode(path: str | os.PathLike[str], max_side: int | None) -> tuple[np.ndarray, Size]:
@@ -190,8 +210,7 @@ def _render(pixels: np.ndarray, size: Size, grey: bool) -> np.ndarray:
     resize = size != _size_of(pixels)
     if not resize and (len(channels) == 1 or (len(channels) == 3 and not grey)):
         return np.ascontiguousarray(pixels)
-    white = 1 if pixels.dtype == np.float32 else np.iinfo(pixels.dtype).max
-    planes = [np.divide(channel, white, dtype=np.float32, order="C") for channel in channels]
+    planes = list(map(unit_range, channels))
     if len(planes) in (2, 4):
         alpha = planes.pop()
         planes = [plane * alpha + (1 - alpha) for plane in planes]
@@ -200,6 +219,12 @@ def _render(pixels: np.ndarray, size: Size, grey: bool) -> np.ndarray:
     if resize:
         planes = [_resized(plane, size) for plane in planes]
     return planes[0] if len(planes) == 1 else np.stack(planes, axis=2)
+
+
+def unit_range(pixels: Any) -> np.ndarray:
+    """Pixels as float32 in [0, 1]."""
+    white = 1 if pixels.dtype == np.float32 else np.iinfo(pixels.dtype).max
+    return np.divide(pixels, white, dtype=np.float32, order="C")
 
 
 def luma(red: Any, green: Any, blue: Any) -> Any:

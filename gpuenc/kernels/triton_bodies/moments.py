@@ -107,20 +107,8 @@ def mixture_moments(
                 support, segments.order, marks, start, size, columns, k, slots, rows
             )
         _normalize[(triton.cdiv(size, first_pass.rows),)](
-            *(
-                x,
-                segments.order,
-                marks,
-                means,
-                variances,
-                origin,
-                factors,
-                peaks,
-                *table,
-                features,
-                scores,
-                *per_row,
-            ),
+            *(x, segments.order, marks, means, variances, origin, factors, peaks, *table),
+            *(features, scores, *per_row),
             *(start, size, K, columns, D, F),
             **first_pass.options,
         )
@@ -283,6 +271,7 @@ def _accumulate(
         return
     every = tl.arange(0, PIECE)
     piece_unit = tl.max(tl.load(row_units + start + every, every < length, 0.0))
+    scale = piece_unit / POSTERIOR_SCALE
     if role == 0:
         tl.store(
             piece_likelihoods + piece, tl.sum(tl.load(log_densities + start + every, every < length, 0.0))
@@ -325,14 +314,15 @@ def _accumulate(
         q = tl.where(k[:, None] == owner[None, :], 1.0, q)
         mass += tl.sum(q, 1)
         posteriors = split(q * (row_unit * (POSTERIOR_SCALE / piece_unit)))
-        head_sums = dot(*posteriors, *head, head_sums)
+        # Tensor cores round towards zero, so a long sum within them would drift.
+        head_sums += dot(*posteriors, *head, tl.zeros_like(head_sums)) * scale
         if TAIL > 0:
-            tail_sums = dot(*posteriors, *tail, tail_sums)
+            tail_sums += dot(*posteriors, *tail, tl.zeros_like(tail_sums)) * scale
 
-    target, scale = piece_sums + (piece * columns + k[:, None]) * F + window, piece_unit / POSTERIOR_SCALE
-    tl.store(target + tl.arange(0, HEAD)[None, :], head_sums * scale)
+    target = piece_sums + (piece * columns + k[:, None]) * F + window
+    tl.store(target + tl.arange(0, HEAD)[None, :], head_sums)
     if TAIL > 0:
-        tl.store(target + HEAD + tl.arange(0, TAIL)[None, :], tail_sums * scale)
+        tl.store(target + HEAD + tl.arange(0, TAIL)[None, :], tail_sums)
     if window == 0:
         tl.store(piece_masses + (piece * columns + k) * 2, mass)
         tl.store(piece_masses + (piece * columns + k) * 2 + 1, shared_mass)

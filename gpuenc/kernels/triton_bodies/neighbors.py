@@ -21,6 +21,7 @@ from gpuenc.kernels.triton_bodies.product import (
 from gpuenc.kernels.triton_bodies.tiling import power_of_two
 
 ROUNDING = tl.constexpr(2e-6)  # of a difference of two scores, relative to the squares within them
+TIE = tl.constexpr(1e-5)  # squared distances that are relatively closer may go either way
 SETTLED_TOGETHER = 16
 
 
@@ -97,7 +98,9 @@ def _select(
     slot = tl.arange(0, SLOTS)[None, :]
     tl.store(indices + row[:, None] * k + slot, chosen, (row < N)[:, None] & (slot < k))
     worst = tl.min(best, 1)
-    tl.store(doubtful + row, worst - runner_up < (square + tl.abs(worst)) * ROUNDING * (1 + D / 256), row < N)
+    error = (square + tl.abs(worst)) * ROUNDING * (1 + D / 256)
+    matters = 2 * error > (square - 2 * worst) * TIE
+    tl.store(doubtful + row, matters & (worst - runner_up < error), row < N)
 
 
 @triton.jit(do_not_specialize=["N"])

@@ -40,7 +40,7 @@ class Table(NamedTuple):
 
 def tiling_for(columns: int, device: torch.device) -> Tiling:
     roomy = shared_memory(device) > 200_000
-    return Tiling(128, power_of_two(columns, 32, 256 if roomy else 128), 8, 3)
+    return Tiling(64, power_of_two(columns, 32, 256 if roomy else 128), 4, 3)
 
 
 @triton.jit
