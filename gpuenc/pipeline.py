@@ -135,9 +135,8 @@ class ImageEncoder(TransformerMixin, Estimator):
         self, X: Any, y: Any = None, *, on_error: OnError = None, progress: Progress = None
     ) -> Any:
         items = as_items(X)  # an iterator can be read only once
-        self.fit(
-            items, on_error=on_error and (lambda *_: None), progress=progress
-        )  # `transform` reports them
+        skip = on_error and (lambda *_: None)  # `transform` will report the same items
+        self.fit(items, on_error=skip, progress=progress)
         return self.transform(items, on_error=on_error, progress=progress)
 
     def transform_batches(
