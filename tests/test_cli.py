@@ -96,14 +96,9 @@ def test_info_names_the_body_in_use(run):
 
 
 def test_a_printed_recipe_can_be_compared_with_the_original(run, photos):
-    assert [line.split()[0] for line in run("recipes").out.splitlines()] == [
-        "fisher",
-        "fisher-kornia",
-        "kdn-fisher",
-        "llc",
-        "spm",
-        "vlad",
-    ]
+    assert [line.split()[0] for line in run("recipes").out.splitlines()] == sorted(
+        path.stem for path in Path(ge.__file__).parent.glob("recipes/*.toml")
+    )
     Path("mine.toml").write_text(run("recipes", "fisher").out)
     recipes = ["--recipe", "fisher", "--recipe", "mine.toml"]
     status, out, _ = run("evaluate", photos, *recipes, "--repeats", 2, "--json", "r.json", *SETTINGS)
@@ -296,3 +291,12 @@ def test_a_command_that_can_read_nothing_fails(run, model, command):
     Path("bad.jpg").touch()
     assert run(command, model, "bad.jpg", "-o", "out.npy").status == 1
     assert not Path("out.npy").exists()
+
+
+def test_a_recipe_can_reduce_the_vectors_to_as_many_components_as_they_span(run, photos):
+    assert (
+        run("fit", photos, "-o", "m", *SETTINGS, '--set=reduce={class="PCA", n_components=3000}').status == 0
+    )
+    assert run("encode", "m", photos, "-o", "v.npy").status == 0
+    ids, vectors = ge.read_vectors("v.npy")
+    assert vectors.shape[1] == ge.load("m")[1].n_components_ < len(ids)

@@ -18,25 +18,8 @@ from gpuenc.arrays import Device, to_numpy
 from gpuenc.estimator import Estimator
 from gpuenc.parameters import check_choice
 
-# The only classes that a file can name.
-CLASS_NAMES = (
-    "BagOfWords",
-    "DenseSIFT",
-    "FisherVector",
-    "GaussianMixture",
-    "ImageEncoder",
-    "KDNFisherVector",
-    "KernelSVC",
-    "KMeans",
-    "KorniaSIFT",
-    "LinearSVC",
-    "LLC",
-    "LocalGaussians",
-    "PCA",
-    "Pipeline",
-    "VLAD",
-    "SparseFisherVector",
-)
+# The only classes that a file can name: the public estimators.
+CLASS_NAMES = (*(name for name in dir(gpuenc) if name[0].isupper() and name != "Descriptors"), "Pipeline")
 
 # These describe a machine, not a model. (`memory` is a Pipeline's cache folder.)
 _LOCAL_PARAMETERS = ("device", "memory")

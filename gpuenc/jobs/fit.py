@@ -6,10 +6,14 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 
+from gpuenc.codebooks.pca import PCA
 from gpuenc.io.datasets import Dataset
 from gpuenc.jobs.classes import classes_under, labelled
 from gpuenc.jobs.monitor import Monitor
 from gpuenc.recipes.recipe import Recipe
+from gpuenc.sampling import choose
+
+VECTORS_TO_REDUCE = 4096  # without labels, a PCA of the vectors is fitted on at most this many
 
 
 def fit(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
@@ -19,27 +23,57 @@ def fit(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
     if recipe.classifier is not None and not any(data.labels):
         monitor.warn("no classifier is fitted: there are no class subfolders, and no 'label' column")
     if recipe.classifier is None or not any(data.labels):
-        return fit_encoder(recipe, data, seed, monitor)
+        return fit_unlabelled(recipe, data, seed, monitor)
     data = labelled(data, monitor)
     if single := classes_under(2, data):
         monitor.warn(f"these classes have a single image to learn from: {single}")
     return fit_classifier(recipe, data, seed, monitor)
 
 
-def fit_encoder(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
+def fit_unlabelled(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
+    """The encoder, or a Pipeline of it and the recipe's reduction."""
+    encoder = _fit_encoder(recipe, data, seed, monitor)
+    if recipe.reduce is None:
+        return encoder
+    sample = data.take(choose(len(data), VECTORS_TO_REDUCE, np.random.default_rng(seed)))
+    return make_pipeline(
+        encoder, _fit_reduction(recipe.reduce, _encode(encoder, sample, monitor)[0], monitor)
+    )
+
+
+def fit_classifier(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
+    """A Pipeline that ends with the classifier. The training vectors are freed on return."""
+    steps = [_fit_encoder(recipe, data, seed, monitor)]
+    vectors, labels = _encode(steps[0], data, monitor)
+    for name in sorted(set(data.labels) - set(labels)):
+        monitor.warn(f"no training image of class {name} could be read, so it is never predicted")
+    if recipe.reduce is not None:
+        steps.append(_fit_reduction(recipe.reduce, vectors, monitor))
+        vectors = steps[-1].transform(vectors)
+    with monitor.stage("Training the classifier"):
+        return make_pipeline(*steps, clone(recipe.classifier).fit(vectors, np.array(labels)))
+
+
+def _fit_encoder(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
     encoder = clone(recipe.encoder).set_params(random_state=seed)
     with monitor.stage("Fitting the codebook") as progress:
         return encoder.fit(data.items, on_error=monitor.skipper(data.ids), progress=progress)
 
 
-def fit_classifier(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
-    """A Pipeline of the fitted encoder and classifier. The training vectors are freed on return."""
-    encoder = fit_encoder(recipe, data, seed, monitor)
+def _encode(encoder: Any, data: Dataset, monitor: Monitor) -> tuple[np.ndarray, list[str]]:
+    """The vectors and labels of the readable items."""
     failed: set[int] = set()
     with monitor.stage(f"Encoding {len(data):,} training images") as progress:
         vectors = encoder.transform(data.items, on_error=monitor.skipper(data.ids, failed), progress=progress)
-    labels = [label for place, label in enumerate(data.labels) if place not in failed]
-    for name in sorted(set(data.labels) - set(labels)):
-        monitor.warn(f"no training image of class {name} could be read, so it is never predicted")
-    with monitor.stage("Training the classifier"):
-        return make_pipeline(encoder, clone(recipe.classifier).fit(vectors, np.array(labels)))
+    return vectors, [label for place, label in enumerate(data.labels) if place not in failed]
+
+
+def _fit_reduction(template: PCA, vectors: np.ndarray, monitor: Monitor) -> PCA:
+    """A recipe cannot know how many images there will be, so its `n_components` is an upper limit."""
+    spanned = max(1, min(len(vectors) - 1, vectors.shape[1]))
+    with monitor.stage("Fitting the PCA of the vectors"):
+        return (
+            clone(template)
+            .set_params(n_components=min(template.n_components or spanned, spanned))
+            .fit(vectors)
+        )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuenc.arrays import Device, resolve_device
+from gpuenc.codebooks.pca import PCA
 from gpuenc.io import schema
 from gpuenc.pipeline import ImageEncoder
 from gpuenc.recipes.catalog import recipe_text
@@ -18,13 +19,15 @@ class Recipe:
     name: str
     settings: dict[str, Any]
     encoder: ImageEncoder
+    reduce: PCA | None
     classifier: Any
 
 
 def load_recipe(name: str, overrides: Iterable[str] = (), device: Device = "auto") -> Recipe:
     """Read a shipped recipe or a TOML file, and apply overrides such as "encoder.n_components=64".
 
-    The file's top level is the table of an `ImageEncoder`, with one more table, `classifier`.
+    The file's top level is the table of an `ImageEncoder`, with two more tables: `reduce`, a PCA of
+    the vectors, and `classifier`.
     """
     resolve_device(device)
     try:
@@ -62,16 +65,20 @@ def _with_nones(value: Any) -> Any:
     return None if value in ("none", "None") else value
 
 
-def _build(table: dict[str, Any], device: Device) -> tuple[ImageEncoder, Any]:
+def _build(table: dict[str, Any], device: Device) -> tuple[ImageEncoder, PCA | None, Any]:
     if any("random_state" in part for part in (table, *table.values()) if isinstance(part, dict)):
         raise ValueError("random_state is set by --seed, not by a recipe")
-    classifier = schema.build(table.pop("classifier", None), device)
+    reduce, classifier = (schema.build(table.pop(name, None), device) for name in ("reduce", "classifier"))
     encoder = schema.build({"class": "ImageEncoder", **table}, device)
     if not isinstance(encoder, ImageEncoder):
         raise ValueError(f"the top level describes an ImageEncoder, not a {type(encoder).__name__}")
     encoder.check_parameters()
+    if reduce is not None:
+        if not isinstance(reduce, PCA):
+            raise ValueError(f"reduce must be a table for the class PCA, not {reduce!r}")
+        reduce.check_parameters()
     if classifier is not None:
         if not hasattr(classifier, "decision_function"):
             raise ValueError(f"classifier must be a table for a class such as LinearSVC, not {classifier!r}")
         classifier.check_parameters()
-    return encoder, classifier
+    return encoder, reduce, classifier

@@ -1,0 +1,18 @@
+"""The arguments and options that several commands take."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+DEFAULT_RECIPE = "fisher"
+
+Data = Annotated[
+    str, Argument(metavar="DATA", help="A folder (its subfolders are classes), a CSV list or one picture.")
+]
+Model = Annotated[str, Argument(metavar="MODEL", help="A file from `gpuenc fit` or `gpuenc.save`.")]
+Overrides = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Override a recipe's value, as in encoder.n_components=64."),
+]
+Seed = Annotated[int, Option(min=0, max=2**31, metavar="S", help="Seeds every random choice.")]
+DeviceName = Annotated[str, Option("--device", metavar="D", help="auto, cpu, cuda or cuda:N.")]

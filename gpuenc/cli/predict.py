@@ -1,0 +1,37 @@
+"""`gpuenc predict`."""
+
+from typing import Annotated
+
+from typer import Option, echo
+
+from gpuenc.cli.options import Data, DeviceName, Model
+from gpuenc.cli.terminal import monitored
+from gpuenc.io.atomic import check_output, write_bytes
+from gpuenc.io.text import csv_text, printable
+
+
+def predict(
+    model: Model,
+    data: Data,
+    output: Annotated[str | None, Option("--output", "-o", metavar="F.csv", help="Default: stdout.")] = None,
+    device: DeviceName = "auto",
+) -> None:
+    """Classify images, as CSV with the columns id, label, score."""
+    with monitored() as monitor:
+        from gpuenc.io.datasets import read_dataset
+
+        dataset = read_dataset(data)
+        if output is not None:
+            check_output(output, [model, data, *dataset.items])
+
+        from gpuenc.io.models import load
+        from gpuenc.jobs.apply import Prediction, predict
+
+        predictions = predict(load(model, device=device), dataset, monitor)
+        rows = [(item, label, f"{score:.6g}") for item, label, score in predictions]
+        table = csv_text([Prediction._fields, *rows]).encode()
+        if output is None:
+            echo(table, nl=False)
+        else:
+            write_bytes(output, table)
+            echo(f"Wrote {printable(output)}: {len(rows):,} predictions")
