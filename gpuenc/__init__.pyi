@@ -1,6 +1,7 @@
 from . import functional as functional
 from .classifiers.kernel_svc import KernelSVC as KernelSVC
 from .classifiers.linear_svc import LinearSVC as LinearSVC
+from .codebooks.dictionary import DictionaryLearning as DictionaryLearning
 from .codebooks.kmeans import KMeans as KMeans
 from .codebooks.mixture import GaussianMixture as GaussianMixture
 from .codebooks.pca import PCA as PCA
@@ -11,6 +12,7 @@ from .encoders.kdn import KDNFisherVector as KDNFisherVector
 from .encoders.llc import LLC as LLC
 from .encoders.local_fisher import LocalGaussians as LocalGaussians
 from .encoders.local_fisher import SparseFisherVector as SparseFisherVector
+from .encoders.sparse import SparseCoding as SparseCoding
 from .encoders.vlad import VLAD as VLAD
 from .features.kornia_sift import KorniaSIFT as KorniaSIFT
 from .features.sift import DenseSIFT as DenseSIFT

@@ -7,6 +7,7 @@ one device and one floating-point type.
 from gpuenc.kernels.backends import Primitive
 from gpuenc.kernels.torch_bodies import (
     gram,
+    graphs,
     locality,
     moments,
     neighbors,
@@ -15,6 +16,7 @@ from gpuenc.kernels.torch_bodies import (
     sift,
     subset,
 )
+from gpuenc.kernels.torch_bodies import lasso as _lasso
 
 orientation_cells = Primitive(sift.orientation_cells, "numba", "triton")
 project = Primitive(projection.project, "numba", "triton")
@@ -26,3 +28,6 @@ smooth = Primitive(sift.smooth)
 densest_subset = Primitive(subset.densest_subset, "numba", "triton")
 solve_locally = Primitive(locality.solve_locally, "numba", "triton")
 additive_gram = Primitive(gram.additive_gram, "numba", "triton")
+lasso = Primitive(_lasso.lasso, "numba")
+nearest_within = Primitive(graphs.nearest_within, "numba")
+hessian_blocks = Primitive(graphs.hessian_blocks, "numba")

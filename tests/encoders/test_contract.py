@@ -22,6 +22,9 @@ ENCODERS = [
     ge.BagOfWords(6),
     ge.VLAD(6),
     ge.LLC(6, neighbors=3),
+    ge.SparseCoding(6, max_iter=3),
+    ge.SparseCoding(6, regularizer="laplacian", max_iter=3, tol=1e-9),
+    ge.SparseCoding(6, regularizer="hessian", max_iter=3, tol=1e-9),
 ]
 
 

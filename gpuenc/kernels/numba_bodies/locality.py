@@ -50,18 +50,18 @@ def _solve_locally(
             for j in range(k):
                 system[i, j] = system[i, j] * scale + ridge * (i == j) if free[row, j] else i == j
             system[i, k] = 1
-        _eliminate(system)
+        eliminate(system)
         for i in range(k):
             solutions[row, i] = system[i, k]
 
 
 @helper
-def _eliminate(system: np.ndarray) -> None:
-    """Gauss-Jordan on a k × (k + 1) system with positive pivots. The last column gets the solution."""
+def eliminate(system: np.ndarray) -> None:
+    """Gauss-Jordan on k equations with positive pivots. The columns past the first k get the solutions."""
     k = len(system)
     for pivot in range(k):
         inverse = 1 / system[pivot, pivot]
-        for j in range(pivot + 1, k + 1):
+        for j in range(pivot + 1, system.shape[1]):
             entry = system[pivot, j] * inverse
             for i in range(k):
                 system[i, j] -= system[i, pivot] * entry

@@ -6,7 +6,17 @@ A BLAS would repack the matrix for every block, bring a second thread pool, and 
 import numpy as np
 
 from gpuenc.kernels.numba_bodies.runtime import aligned, helper, padded
-from gpuenc.kernels.numba_bodies.simd import LANES, STEP, item, load, multiply_add, prefetch, store, zeros
+from gpuenc.kernels.numba_bodies.simd import (
+    LANES,
+    STEP,
+    item,
+    load,
+    multiply_add,
+    prefetch,
+    store,
+    total,
+    zeros,
+)
 
 BLOCK = 48  # rows in a block; a multiple of the six that share each load of the matrix
 WIDTH = 2 * LANES  # columns in a panel
@@ -33,6 +43,15 @@ def copy_row(source: np.ndarray, row: int, target: np.ndarray, target_row: int, 
 def prefetch_row(matrix: np.ndarray, row: int) -> None:
     for d in range(0, matrix.shape[1], STEP):
         prefetch(matrix, row * matrix.shape[1] + d)
+
+
+@helper
+def dot(left: np.ndarray, a: int, right: np.ndarray, b: int) -> float:
+    """The product of two rows, of matrices that are padded to one width."""
+    width, sums = left.shape[1], zeros(left, STEP)
+    for d in range(0, width, STEP):
+        sums += load(left, a * width + d, STEP) * load(right, b * width + d, STEP)
+    return total(sums)
 
 
 @helper
