@@ -54,10 +54,7 @@ class DenseSIFT(LocalFeatures):
         self.device = device
 
     def check_parameters(self) -> None:
-        if np.ndim(self.bin_sizes) != 1 or len(self.bin_sizes) == 0:
-            raise ValueError(f"bin_sizes must be a list such as [4, 6, 8], not {self.bin_sizes!r}")
-        for bin_size in self.bin_sizes:
-            check_grid(self.step, bin_size)
+        check_grids(self.step, self.bin_sizes, "bin", example=[4, 6, 8])
         check_number("contrast_threshold", self.contrast_threshold, allow_zero=True)
         check_flags(root=self.root, color=self.color, append_xy=self.append_xy)
 
@@ -65,10 +62,11 @@ class DenseSIFT(LocalFeatures):
         descriptors = height * width // int(self.step) ** 2 * (384 if self.color else 128)
         return len(self.bin_sizes) * (2 * descriptors + 8 * height * width)
 
+    def scales(self) -> tuple[SiftScale, ...]:
+        return aligned_scales(int(self.step), [int(b) for b in self.bin_sizes], blur=True)
+
     def describe(self, pixels: Tensor, sizes: np.ndarray) -> Descriptors:
-        step, bin_sizes = int(self.step), [int(b) for b in self.bin_sizes]
-        scales = (SiftScale(step, b, int(1.5 * (max(bin_sizes) - b)), b / 6) for b in bin_sizes)
-        frames = SiftFrames(sizes, tuple(scales))
+        frames = SiftFrames(sizes, self.scales())
         if not self.color:
             return self._describe_channel(pixels, frames, self.contrast_threshold)
         intensity, *chroma = _opponent_channels(pixels)
@@ -81,8 +79,15 @@ class DenseSIFT(LocalFeatures):
         return describe_frames(pixels, frames, min_contrast, self.root)
 
 
-def describe_frames(pixels: Tensor, frames: SiftFrames, min_contrast: float, root: bool) -> Descriptors:
-    return at_frames(*kernels.orientation_cells(pixels, frames, min_contrast, root), frames)
+def aligned_scales(step: int, bin_sizes: Sequence[int], blur: bool) -> tuple[SiftScale, ...]:
+    """One grid for each bin size, shifted so that their centres line up."""
+    return tuple(SiftScale(step, b, int(1.5 * (max(bin_sizes) - b)), blur * b / 6) for b in bin_sizes)
+
+
+def describe_frames(
+    pixels: Tensor, frames: SiftFrames, min_contrast: float, root: bool, hog: bool = False
+) -> Descriptors:
+    return at_frames(*kernels.orientation_cells(pixels, frames, min_contrast, root, hog), frames)
 
 
 def at_frames(values: Tensor, positions: Tensor, frames: SiftFrames) -> Descriptors:
@@ -92,11 +97,18 @@ def at_frames(values: Tensor, positions: Tensor, frames: SiftFrames) -> Descript
     return Descriptors(values, offsets_of(frames.counts.sum(axis=1)), positions, scales)
 
 
-def check_grid(step: int, bin_size: int) -> None:
+def check_grids(step: int, sizes: Sequence[int], unit: str, example: list[int]) -> None:
+    if np.ndim(sizes) != 1 or len(sizes) == 0:
+        raise ValueError(f"{unit}_sizes must be a list such as {example}, not {sizes!r}")
+    for size in sizes:
+        check_grid(step, size, unit)
+
+
+def check_grid(step: int, size: int, unit: str = "bin") -> None:
     check_integer("step", step)
-    check_integer("a bin size", bin_size)
-    if max(step, bin_size) > MAX_BIN_SIZE:
-        raise ValueError(f"step and bin size may be at most {MAX_BIN_SIZE}, not {step} and {bin_size}")
+    check_integer(f"a {unit} size", size)
+    if max(step, size) > MAX_BIN_SIZE:
+        raise ValueError(f"step and {unit} size may be at most {MAX_BIN_SIZE}, not {step} and {size}")
 
 
 def _opponent_channels(pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:

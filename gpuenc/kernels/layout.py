@@ -56,18 +56,45 @@ class Moments(NamedTuple):
     log_likelihood: Tensor  # (S,), in float64
 
 
+class Histogram(NamedTuple):
+    """The shape of a descriptor: `side` × `side` cells of so many `orientations`."""
+
+    side: int
+    orientations: int
+    lanes: int  # the orientations, padded to a power of two
+
+    @property
+    def width(self) -> int:
+        return self.side**2 * self.orientations
+
+
+SIFT, HOG = Histogram(4, 8, 8), Histogram(2, 9, 16)
+
+
+class Cells(NamedTuple):
+    """The cells that one grid of frames pools. The first is centred on pixel (`start`, `start`)."""
+
+    size: int
+    start: int
+    pitch: int  # the spacing of the cell centres that the frames need
+    span: int  # a frame's contrast is its raw sum over span²
+    weights: np.ndarray  # of a frame's cells along one axis
+
+
 class SiftScale(NamedTuple):
-    """One grid of SIFT frames, whose first cell is centred on pixel (`start`, `start`)."""
+    """One grid of frames of 4 `bin_size` pixels, whose first SIFT cell lies on pixel (`start`, `start`)."""
 
     step: int
     bin_size: int
     start: int = 0
     blur: float = 0.0
 
-    @property
-    def pitch(self) -> int:
-        """The spacing of the cell centres that the frames need."""
-        return math.gcd(self.step, self.bin_size)
+    def cells(self, hog: bool) -> Cells:
+        """HOG covers SIFT's frame with cells of twice the size, which need an even `bin_size`."""
+        b = self.bin_size
+        if hog:
+            return Cells(2 * b, self.start + b // 2, math.gcd(self.step, 2 * b), 4 * b, np.ones(2))
+        return Cells(b, self.start, math.gcd(self.step, b), 3 * b + 1, self.cell_weights())
 
     def blur_taps(self) -> np.ndarray:
         """The Gaussian, cut at four standard deviations."""

@@ -25,6 +25,7 @@ def calls():
     x, segments = torch.rand(64, 128), Segments(torch.tensor([0, 30, 64]), torch.arange(64))
     frames = SiftFrames(np.array([[40, 40]]), (SiftScale(4, 4, 0, 1.0),))
     yield kernels.orientation_cells, (torch.rand(1600), frames, 0.005, True)
+    yield kernels.orientation_cells, (torch.rand(1600), frames, 0.005, False, True)
     yield kernels.project, (x, x[0], torch.rand(80, 128), torch.rand(80))
     yield kernels.nearest, (x, torch.rand(1024, 128), 5)
     yield kernels.sum_residuals, (x, segments, x)

@@ -7,6 +7,7 @@ import torch
 from gpuenc import kernels
 from gpuenc.kernels.layout import Segments, SiftFrames, SiftScale
 from tests import references
+from tests.features.hog import dense_hog
 from tests.references import SAME, distance, draw, random_mixture
 
 SHAPES = [
@@ -169,15 +170,17 @@ def test_sum_residuals(body, rng, D, shuffled):
 
 
 @pytest.mark.parametrize(
-    ("scales", "min_contrast", "root"),
+    ("scales", "min_contrast", "root", "hog"),
     [
-        ([(4, 4)], 0, False),
-        ([(3, 5)], 0, False),
-        ([(9, 2), (5, 1)], 0, True),
-        ([(4, 4, 6, 4 / 6), (4, 6, 3, 1), (4, 8, 0, 8 / 6)], 0.005, True),
+        ([(4, 4)], 0, False, False),
+        ([(3, 5)], 0, False, False),
+        ([(9, 2), (5, 1)], 0, True, False),
+        ([(4, 4, 6, 4 / 6), (4, 6, 3, 1), (4, 8, 0, 8 / 6)], 0.005, True, False),
+        ([(8, 4)], 0, False, True),
+        ([(6, 2, 6), (9, 6)], 0.005, False, True),
     ],
 )
-def test_orientation_cells(body, grey, scales, min_contrast, root):
+def test_orientation_cells(body, grey, scales, min_contrast, root, hog):
     images = [grey[200:247, 100:161], grey[:1, :1], grey[300:317, :90], grey[:8, :8], grey[20:60, 200:233]]
     images += [
         np.full((30, 26), 0.3, np.float32),
@@ -187,11 +190,13 @@ def test_orientation_cells(body, grey, scales, min_contrast, root):
         np.array([image.shape for image in images]), tuple(SiftScale(*scale) for scale in scales)
     )
     pixels = np.concatenate([image.ravel() for image in images])
-    values, positions = body(kernels.orientation_cells, pixels, frames, min_contrast, root)
+    values, positions = body(kernels.orientation_cells, pixels, frames, min_contrast, root, hog)
     expected = [
-        references.dense_sift(image, *SiftScale(*scale), min_contrast, root)
+        dense_hog(image, scale.step, 2 * scale.bin_size, scale.start, min_contrast)
+        if hog
+        else references.dense_sift(image, *scale, min_contrast, root)
         for image in images
-        for scale in scales
+        for scale in frames.scales
     ]
     assert distance(values, np.concatenate([pair[0] for pair in expected])) < SAME
     np.testing.assert_array_equal(

@@ -1,4 +1,4 @@
-"""Dense SIFT in bands of frame rows, with the eight orientations of a pixel or cell in one vector."""
+"""Dense SIFT and HOG in bands of frame rows, with the orientations of a pixel or cell in one vector."""
 
 from typing import Any
 
@@ -11,7 +11,11 @@ from gpuenc.kernels.layout import (
     ANGLE_LINEAR,
     CLIP,
     EPSILON,
+    HOG,
     MIN_SQUARED_GRADIENT,
+    SIFT,
+    Cells,
+    Histogram,
     SiftFrames,
     work_list,
 )
@@ -30,16 +34,18 @@ from gpuenc.kernels.numba_bodies.simd import (
 )
 
 BAND_PIXELS = 512  # height of a band, which bounds the cells held at once
-BIN_ANGLES = np.array([0, 1, 2, 3, 4, -3, -2, -1], np.float32)
+SIFT_BINS = np.array([0, 1, 2, 3, 4, -3, -2, -1], np.float32)
+HOG_BINS = np.arange(0.5, HOG.lanes, dtype=np.float32)
 f32 = np.float32
 
 
 def orientation_cells(
-    pixels: Tensor, frames: SiftFrames, min_contrast: float, root: bool
+    pixels: Tensor, frames: SiftFrames, min_contrast: float, root: bool, hog: bool = False
 ) -> tuple[Tensor, Tensor]:
-    values, positions = blank(frames.total, 128, zeroed=False), np.empty((frames.total, 2), f32)
-    flat, scales = view(pixels), frames.scales
-    filters = [(s.blur_taps().astype(f32), np.outer(*2 * [s.cell_weights()]).astype(f32)) for s in scales]
+    histogram, flat, scales = HOG if hog else SIFT, view(pixels), frames.scales
+    values, positions = blank(frames.total, histogram.width, zeroed=False), np.empty((frames.total, 2), f32)
+    pools = [scale.cells(hog) for scale in scales]
+    filters = [(s.blur_taps().astype(f32), _window(c, histogram)) for s, c in zip(scales, pools, strict=True)]
 
     steps = np.array([scale.step for scale in scales])
     bands = -(-frames.grids[..., 0] * steps // BAND_PIXELS) * (frames.counts > 0)
@@ -49,67 +55,63 @@ def orientation_cells(
     tasks, most_cells = [], 0
     for job, band in zip(*(column.tolist() for column in work_list(bands.ravel())), strict=True):
         at = image, index = divmod(job, len(scales))
-        (height, width), (rows, columns), scale = (
-            frames.sizes[image].tolist(),
-            frames.grids[at].tolist(),
-            scales[index],
-        )
+        (height, width), (rows, columns) = frames.sizes[image].tolist(), frames.grids[at].tolist()
+        step, (size, start, pitch, span, _) = scales[index].step, pools[index]
         first, stop = rows * band // bands[at], rows * (band + 1) // bands[at]
         picture = flat[frames.first_pixels[image] :][: height * width].reshape(height, width)
         out = slice(frames.first_rows[at] + first * columns, frames.first_rows[at] + stop * columns)
-        grid = (scale.start + first * scale.step, scale.start, stop - first, columns)
-        spacing = (scale.step, scale.bin_size, scale.pitch)
-        tasks.append((picture, *filters[index], *grid, *spacing, values[out], positions[out]))
-        reach = 3 * scale.bin_size // scale.pitch + 1
-        cells = [(count - 1) * scale.step // scale.pitch + reach for count in (stop - first, columns)]
+        grid = (start + first * step, start, stop - first, columns, step, size, pitch, span)
+        tasks.append((picture, *filters[index], *grid, values[out], positions[out]))
+        reach = (histogram.side - 1) * size // pitch + 1
+        cells = [(count - 1) * step // pitch + reach for count in (stop - first, columns)]
         most_cells = max(most_cells, cells[0] * cells[1])
 
-    margin = max(len(taps) + 2 * scale.bin_size for (taps, _), scale in zip(filters, scales, strict=True))
+    margin = max(len(taps) + 2 * pool.size for (taps, _), pool in zip(filters, pools, strict=True))
     line = int(frames.sizes[:, 1].max()) + margin + 2 * STEP
     line -= line % STEP
     run(
-        _band,
+        _hog_band if hog else _sift_band,
         tasks,
         *(f32(min_contrast), bool(root)),
         scratch=lambda: (
             blank(3, line),
             blank(line),
             blank(3, line),
-            blank(2, line * 8),
-            blank(most_cells * 8),
+            blank(2, line * histogram.lanes),
+            blank(most_cells * histogram.lanes),
+            blank(HOG.side**2 * HOG.lanes),
         ),
     )
     return torch.from_numpy(values), torch.from_numpy(positions)
 
 
+def _window(cells: Cells, histogram: Histogram) -> np.ndarray:
+    """(side², lanes) weights of a frame's cells, which are zero in the lanes that only pad."""
+    used = np.arange(histogram.lanes) < histogram.orientations
+    return np.outer(np.outer(cells.weights, cells.weights), used).astype(f32)
+
+
+# A vector's length must be a constant, so each descriptor has its own compiled copy of `_band`.
 @kernel
-def _band(
-    image: np.ndarray,
-    taps: np.ndarray,
-    window: np.ndarray,
-    top: int,
-    left: int,
-    rows: int,
-    columns: int,
-    step: int,
-    b: int,
-    pitch: int,
-    values: np.ndarray,
-    positions: np.ndarray,
-    min_contrast: float,
-    root: bool,
-    blurred: np.ndarray,
-    line: np.ndarray,
-    polar: np.ndarray,
-    oriented: np.ndarray,
-    cells: np.ndarray,
-) -> None:
+def _sift_band(*arguments: Any) -> None:
+    _band(arguments, SIFT_BINS, 4, 8, 8)
+
+
+@kernel
+def _hog_band(*arguments: Any) -> None:
+    _band(arguments, HOG_BINS, 2, 9, 16)
+
+
+@helper
+def _band(arguments: tuple[Any, ...], bins: np.ndarray, side: int, orientations: int, lanes: int) -> None:
     """Describe rows × columns frames, the first of which has its first cell on pixel (top, left)."""
+    image, taps, window, top, left, rows, columns, step, b, pitch, span, values, positions = arguments[:13]
+    min_contrast, root, blurred, line, polar, oriented, cells, padded = arguments[13:]
     height, width = image.shape
-    cell_rows = ((rows - 1) * step + 3 * b) // pitch + 1
-    cell_columns = ((columns - 1) * step + 3 * b) // pitch + 1
-    for at in range(0, cell_rows * cell_columns * 8, 8):
-        store(cells, at, zeros(cells, 8))
+    cell_rows = ((rows - 1) * step + (side - 1) * b) // pitch + 1
+    cell_columns = ((columns - 1) * step + (side - 1) * b) // pitch + 1
+    for at in range(0, cell_rows * cell_columns * lanes, lanes):
+        store(cells, at, zeros(cells, lanes))
 
     next_to_blur, pooled_row = max(top - b, 0), -1
     for y in range(top - b + 1, top + (cell_rows - 1) * pitch + b):
@@ -120,23 +122,31 @@ def _band(
                 _blur_row(image, next_to_blur, taps, line, blurred[next_to_blur % 3])
                 next_to_blur += 1
             _gradient_row(blurred[up % 3], blurred[source % 3], blurred[down % 3], down - up, width, polar)
-            _orient_row(polar, width, b, oriented[0])
-            _pool_row(oriented[0], left, cell_columns, b, pitch, oriented[1])
+            if orientations == HOG.orientations:
+                _drop_signs(polar[1], width)
+            _orient_row(polar, width, b, load(bins, 0, lanes), orientations, lanes, oriented[0])
+            _pool_row(oriented[0], left, cell_columns, b, pitch, lanes, oriented[1])
         for cell_row in range(
             max((y - top - b) // pitch + 1, 0), min((y - top + b - 1) // pitch + 1, cell_rows)
         ):
             weight = f32(b - abs(y - top - cell_row * pitch)) / f32(b)
-            for at in range(0, cell_columns * 8, 8):
-                target = cell_row * cell_columns * 8 + at
-                store(cells, target, load(cells, target, 8) + load(oriented[1], at, 8) * weight)
+            for at in range(0, cell_columns * lanes, lanes):
+                target = cell_row * cell_columns * lanes + at
+                store(cells, target, load(cells, target, lanes) + load(oriented[1], at, lanes) * weight)
 
-    min_mass, hop, apart = min_contrast * f32((3 * b + 1) * (3 * b + 1)), step // pitch * 8, b // pitch * 8
+    min_mass, centre = min_contrast * f32(span * span), (side - 1) / 2 * b + 0.5
+    hop, apart = step // pitch * lanes, b // pitch * lanes
     for row in range(rows):
         for column in range(columns):
             frame, corner = row * columns + column, (row * cell_columns + column) * hop
-            _describe(cells, corner, apart, apart * cell_columns, window, min_mass, root, values[frame])
-            positions[frame, 0] = f32(left + column * step + 1.5 * b + 0.5) / f32(width)
-            positions[frame, 1] = f32(top + row * step + 1.5 * b + 0.5) / f32(height)
+            out = values[frame] if orientations == lanes else padded
+            _describe(cells, corner, apart, apart * cell_columns, window, min_mass, root, side, lanes, out)
+            if orientations < lanes:
+                for cell in range(side * side):
+                    for t in range(orientations):
+                        store(values[frame], cell * orientations + t, item(padded, cell * lanes + t))
+            positions[frame, 0] = f32(left + column * step + centre) / f32(width)
+            positions[frame, 1] = f32(top + row * step + centre) / f32(height)
 
 
 @helper
@@ -176,29 +186,39 @@ def _gradient_row(
 
 
 @helper
-def _orient_row(polar: np.ndarray, width: int, margin: int, out: np.ndarray) -> None:
-    """Spread each magnitude over eight bins, and repeat the end pixels over a margin on both sides."""
-    bins = load(BIN_ANGLES, 0, 8)
+def _drop_signs(angles: np.ndarray, width: int) -> None:
+    """Turn angles from −4 to 4 into HOG's, from 0 to 9 over half a turn."""
     for x in range(width):
-        distance = absolute(bins - polar[1, x])
-        share = maximum(maximum(distance * -1 + 1, distance - 7), 0)
-        store(out, (margin + x) * 8, share * polar[0, x])
-    for x in range(margin):
-        store(out, x * 8, load(out, margin * 8, 8))
-        store(out, (margin + width + x) * 8, load(out, (margin + width - 1) * 8, 8))
+        angles[x] = (angles[x] + f32(4) if angles[x] < 0 else angles[x]) * f32(9 / 4)
 
 
 @helper
-def _pool_row(oriented: np.ndarray, left: int, count: int, b: int, pitch: int, out: np.ndarray) -> None:
+def _orient_row(
+    polar: np.ndarray, width: int, margin: int, bins: Any, orientations: int, lanes: int, out: np.ndarray
+) -> None:
+    """Spread each magnitude over the bins, and repeat the end pixels over a margin on both sides."""
+    for x in range(width):
+        distance = absolute(bins - polar[1, x])
+        share = maximum(maximum(distance * -1 + 1, distance - (orientations - 1)), 0)
+        store(out, (margin + x) * lanes, share * polar[0, x])
+    for x in range(margin):
+        store(out, x * lanes, load(out, margin * lanes, lanes))
+        store(out, (margin + width + x) * lanes, load(out, (margin + width - 1) * lanes, lanes))
+
+
+@helper
+def _pool_row(
+    oriented: np.ndarray, left: int, count: int, b: int, pitch: int, lanes: int, out: np.ndarray
+) -> None:
     """Filter with the triangle 1 − |u| / b, as the mean of the b nested boxes that add up to it."""
     inverse = f32(1) / f32(b)
     for cell in range(count):
-        centre = (b + left + cell * pitch) * 8
-        box = boxes = load(oriented, centre, 8)
-        for u in range(8, b * 8, 8):
-            box += load(oriented, centre - u, 8) + load(oriented, centre + u, 8)
+        centre = (b + left + cell * pitch) * lanes
+        box = boxes = load(oriented, centre, lanes)
+        for u in range(lanes, b * lanes, lanes):
+            box += load(oriented, centre - u, lanes) + load(oriented, centre + u, lanes)
             boxes += box
-        store(out, cell * 8, boxes * inverse)
+        store(out, cell * lanes, boxes * inverse)
 
 
 @helper
@@ -210,22 +230,25 @@ def _describe(
     window: np.ndarray,
     min_mass: float,
     root: bool,
+    side: int,
+    lanes: int,
     out: np.ndarray,
 ) -> None:
-    sums: Any = zeros(cells, 8)
+    sums: Any = zeros(cells, lanes)
     squares = sums
-    for cell in range(16):
-        histogram = load(cells, corner + cell // 4 * down + cell % 4 * across, 8) * item(window, cell)
-        store(out, cell * 8, histogram)
+    for cell in range(side * side):
+        pooled = load(cells, corner + cell // side * down + cell % side * across, lanes)
+        histogram = pooled * load(window, cell * lanes, lanes)
+        store(out, cell * lanes, histogram)
         sums += histogram
         squares += histogram * histogram
     scale = f32(1) / (np.sqrt(total(squares)) + f32(EPSILON)) if total(sums) >= min_mass else f32(0)
     norms = zeros(cells, STEP)
-    for at in range(0, 128, STEP):
+    for at in range(0, side * side * lanes, STEP):
         clipped = minimum(load(out, at, STEP) * scale, CLIP)
         store(out, at, clipped)
         norms += clipped if root else clipped * clipped
     scale = f32(1) / ((total(norms) if root else np.sqrt(total(norms))) + f32(EPSILON))
-    for at in range(0, 128, STEP):
+    for at in range(0, side * side * lanes, STEP):
         value = load(out, at, STEP) * scale
         store(out, at, sqrt(value) if root else value)

@@ -11,22 +11,25 @@ from gpuenc.kernels.layout import (
     ANGLE_LINEAR,
     CLIP,
     EPSILON,
+    HOG,
     MIN_SQUARED_GRADIENT,
+    SIFT,
+    Cells,
     SiftFrames,
-    SiftScale,
 )
 
 
 def orientation_cells(
-    pixels: Tensor, frames: SiftFrames, min_contrast: float, root: bool
+    pixels: Tensor, frames: SiftFrames, min_contrast: float, root: bool, hog: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Pool gradient orientations into 4 × 4 cells at every frame, as VLFeat's flat-window dense SIFT does.
 
     `pixels` holds grey images one after another, row by row. Returns (N, 128) normalised descriptors,
     zero where the contrast is under `min_contrast`, and their (N, 2) positions.
+    With `hog` they are (N, 36): 2 × 2 cells of 9 unsigned orientations, without a window.
     """
-    device = pixels.device
-    values, positions = pixels.new_empty(frames.total, 128), pixels.new_empty(frames.total, 2)
+    device, width = pixels.device, (HOG if hog else SIFT).width
+    values, positions = pixels.new_empty(frames.total, width), pixels.new_empty(frames.total, 2)
     for members in _similar_sizes(frames, budget(device) // 8):
         sizes = send(frames.sizes[members], device)
         images = _pad(pixels, send(frames.first_pixels[members], device), sizes, frames.sizes[members].max(0))
@@ -38,10 +41,10 @@ def orientation_cells(
             rank = torch.arange(count, device=device) - torch.searchsorted(image, image)
             corners = torch.stack([rank // grids[image, 1], rank % grids[image, 1]], dim=1) * scale.step
 
-            blurred = smooth(images, scale.blur_taps())
-            histograms = _gather_cells(_orientation_maps(blurred, sizes), scale, image, corners)
+            blurred, cells = smooth(images, scale.blur_taps()), scale.cells(hog)
+            histograms = _gather_cells(_orientation_maps(blurred, sizes, hog), cells, image, corners)
             rows = send(frames.first_rows[members, index], device)[image] + rank
-            values[rows] = _normalize(histograms, min_contrast * (3 * scale.bin_size + 1) ** 2, root)
+            values[rows] = _normalize(histograms, min_contrast * cells.span**2, root)
             centres = corners.to(pixels.dtype) + (scale.start + 1.5 * scale.bin_size)
             positions[rows] = ((centres + 0.5) / sizes[image]).flip(1)
     return values, positions
@@ -84,8 +87,8 @@ def _clamped(length: int, limits: Tensor) -> Tensor:
     return torch.arange(length, device=limits.device).minimum(limits[:, None] - 1)
 
 
-def _orientation_maps(images: Tensor, sizes: Tensor) -> Tensor:
-    """(B, 8, H, W) gradient magnitude, split between the two nearest orientations."""
+def _orientation_maps(images: Tensor, sizes: Tensor, hog: bool) -> Tensor:
+    """(B, orientations, H, W) gradient magnitude, split between the two nearest orientations."""
     image = torch.arange(len(images), device=images.device)[:, None, None]
     heights, widths = sizes.T[:, :, None, None]
     y = _clamped(images.shape[1], sizes[:, 0])[:, :, None]
@@ -100,18 +103,21 @@ def _orientation_maps(images: Tensor, sizes: Tensor) -> Tensor:
     r = torch.where(gx >= 0, gx - rise, gx + rise) / (gx.abs() + rise)
     angle = torch.where(gx >= 0, 1, 3) + (ANGLE_CUBIC * r.square() - ANGLE_LINEAR) * r
     angle = torch.where(gy < 0, -angle, angle)
-    bins = (torch.arange(8, device=images.device)[:, None, None] + 3) % 8 - 3
-    distance = (angle[:, None] - bins).abs()
-    return magnitude[:, None] * (1 - distance.minimum(8 - distance)).clamp(min=0)
+    bins = torch.arange((HOG if hog else SIFT).orientations, device=images.device)[:, None, None]
+    if hog:
+        distance = (torch.where(angle < 0, angle + 4, angle)[:, None] * (9 / 4) - (bins + 0.5)).abs()
+    else:
+        distance = (angle[:, None] - ((bins + 3) % 8 - 3)).abs()
+    return magnitude[:, None] * (1 - distance.minimum(len(bins) - distance)).clamp(min=0)
 
 
-def _gather_cells(maps: Tensor, scale: SiftScale, image: Tensor, corners: Tensor) -> Tensor:
-    """(N, 128) raw histograms of the frames whose first cells lie `corners` (y, x) past the grid's start."""
-    b = scale.bin_size
-    cells = smooth(maps, 1 - np.abs(np.arange(1 - b, b)) / b, scale.start, scale.pitch).permute(0, 2, 3, 1)
-    y, x = ((corners[..., None] + b * torch.arange(4, device=maps.device)) // scale.pitch).unbind(1)
-    window = send(np.outer(scale.cell_weights(), scale.cell_weights()), maps.device, maps.dtype)
-    return (cells[image[:, None, None], y[:, :, None], x[:, None, :]] * window[..., None]).flatten(1)
+def _gather_cells(maps: Tensor, cells: Cells, image: Tensor, corners: Tensor) -> Tensor:
+    """The raw histograms of the frames whose first cells lie `corners` (y, x) past the grid's start."""
+    b, side = cells.size, len(cells.weights)
+    pooled = smooth(maps, 1 - np.abs(np.arange(1 - b, b)) / b, cells.start, cells.pitch).permute(0, 2, 3, 1)
+    y, x = ((corners[..., None] + b * torch.arange(side, device=maps.device)) // cells.pitch).unbind(1)
+    window = send(np.outer(cells.weights, cells.weights), maps.device, maps.dtype)
+    return (pooled[image[:, None, None], y[:, :, None], x[:, None, :]] * window[..., None]).flatten(1)
 
 
 def _normalize(histograms: Tensor, min_mass: float, root: bool) -> Tensor:
