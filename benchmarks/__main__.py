@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks.cases import em, fisher, gram, kdn, lloyd, pipeline, sift, words
+from benchmarks.cases import em, fisher, gram, kdn, lloyd, pipeline, sift, sparse, words
 from benchmarks.report import describe_setting, markdown, with_table
 from benchmarks.source import GPU_LOAD, Load, Source
 from benchmarks.timing import measure
@@ -26,6 +26,8 @@ CASES = {
         words.BOW,
         words.VLAD,
         words.LLC,
+        sparse.LASSO,
+        sparse.HSC,
         gram.GRAM,
         pipeline.PIPELINE,
         pipeline.COMMAND,

@@ -14,6 +14,8 @@ from .encoders.local_fisher import LocalGaussians as LocalGaussians
 from .encoders.local_fisher import SparseFisherVector as SparseFisherVector
 from .encoders.sparse import SparseCoding as SparseCoding
 from .encoders.vlad import VLAD as VLAD
+from .features.fused import FusedFeatures as FusedFeatures
+from .features.hog import DenseHOG as DenseHOG
 from .features.kornia_sift import KorniaSIFT as KorniaSIFT
 from .features.sift import DenseSIFT as DenseSIFT
 from .io.images import read_image as read_image

@@ -120,7 +120,7 @@ def threads_restored():
 def test_every_contender_does_the_references_work(case, name, contender, source, request):
     if "VLFeat" in name:
         request.getfixturevalue("vlfeat")
-    for peer, module in {"faiss": "faiss", "scikit-image": "skimage"}.items():
+    for peer, module in {"faiss": "faiss", "scikit-image": "skimage", "SPAMS": "spams"}.items():
         if peer in name:
             pytest.importorskip(module)
     data, reference = case.prepare(source)

@@ -21,7 +21,7 @@ class Graph(NamedTuple):
 
 
 def laplacian_graph(sets: Descriptors, neighbors: int) -> Graph:
-    """diag(W1) − W, for W = (A + Aᵀ) / 2 and A the histogram intersections of each row with its neighbours."""
+    """diag(W1) − W, for W = (A + Aᵀ) / 2 and A each row's histogram intersections with its neighbours."""
     members = _neighborhoods(sets, neighbors)
     shares = sets.values * reciprocal(sets.values.abs().sum(dim=1, keepdim=True))
     masses, weights = shares.any(dim=1).to(shares.dtype), shares.new_zeros(members.shape)
@@ -45,10 +45,12 @@ def hessian_graph(sets: Descriptors, neighbors: int, dimensions: int, scaled: bo
 def _neighborhoods(sets: Descriptors, neighbors: int) -> Tensor:
     if len(sets) and (longest := int(sets.lengths.max())) > MAX_SET:
         raise ValueError(
-            f"a regularizer compares the rows of a set, so a set may have at most {MAX_SET:,}, not {longest:,}"
+            f"with a regularizer, the rows of one set may be at most {MAX_SET:,}, not {longest:,}"
         )
     members = kernels.nearest_within(sets.values, sets.offsets, neighbors + 1)
     own = torch.arange(len(members), device=sets.device)[:, None]
     # A row can be missing only among its own copies, and then any of them may give way.
     place = (members == own).to(torch.uint8).argmax(dim=1, keepdim=True)
-    return torch.cat([own, members.scatter(1, place, members[:, :1])[:, 1:]], dim=1)
+    members = torch.cat([own, members.scatter(1, place, members[:, :1])[:, 1:]], dim=1)
+    # All unit rows are equally far from a flat area's zero row, so rounding would pick its neighbours.
+    return torch.where(sets.values.any(dim=1, keepdim=True), members, own)

@@ -87,7 +87,7 @@ class SparseCoding(Encoder):
         rng = np.random.default_rng(draw_seed(self.random_state))
         rows = choose(len(sets.values), self.n_samples, rng)
         sample = sets.take_rows(
-            send(rows, sets.device), torch.from_numpy(np.searchsorted(rows, sets.offsets))
+            send(rows, sets.device), torch.from_numpy(np.searchsorted(rows, sets.offsets.numpy()))
         )
         self.dictionary_ = self._dictionary(int(rng.integers(2**31))).fit(
             _unit_rows(sample.to(resolve_device(self.device, sets)))
@@ -104,7 +104,7 @@ class SparseCoding(Encoder):
 
     def _dictionary(self, seed: int | None) -> DictionaryLearning:
         settings = {name: getattr(self, name) for name in DictionaryLearning._get_param_names()}
-        return DictionaryLearning(**settings | {"random_state": seed})
+        return DictionaryLearning(**settings).set_params(random_state=seed)
 
 
 def _unit_rows(sets: Descriptors) -> Descriptors:

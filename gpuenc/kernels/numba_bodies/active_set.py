@@ -29,8 +29,9 @@ class ActiveSet(NamedTuple):
     @classmethod
     def empty(cls, capacity: int) -> "ActiveSet":
         room = capacity + 2 * WIDE - capacity % WIDE
-        vectors = (blank(room, dtype=np.float64) for _ in range(5))
-        return cls(blank(room, dtype=np.int64), *vectors, blank(room, room, dtype=np.float64))
+        values, signs, slopes, column, step = blank(5, room, dtype=np.float64)
+        words, inverse = blank(room, dtype=np.int64), blank(room, room, dtype=np.float64)
+        return cls(words, values, signs, slopes, column, step, inverse)
 
 
 @helper
@@ -54,7 +55,7 @@ def descend(active: ActiveSet, size: int) -> tuple[int, float]:
     values, slopes, step, fall = active.values, active.slopes, active.step, 0.0
     while True:
         _solve(active, size, size, slopes)
-        reach, blocker, rate = 1.0, -1, 0.0
+        reach, blocker = 1.0, -1
         for slot in range(size):
             value, change = item(values, slot), item(step, slot)
             if (value + reach * change) * item(active.signs, slot) < 0:

@@ -1,5 +1,5 @@
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -87,7 +87,7 @@ def lasso(
     start = view(words), view(values), np.count_nonzero(view(values), axis=1)
     links = view(link_offsets), view(link_rows), view(link_weights)
     width, waiting = min(K, max(FIRST_WIDTH, words.shape[1] + STEP)), np.arange(N)
-    found = np.zeros((N, width), np.int32), np.zeros((N, width), np.float32), np.zeros(N, np.int64)
+    found: Any = np.zeros((N, width), np.int32), np.zeros((N, width), np.float32), np.zeros(N, np.int64)
     gains = np.zeros(N, np.float32)
 
     def scratch() -> tuple[Scratch, ActiveSet]:
@@ -126,7 +126,8 @@ def lasso(
         width = min(K, 2 * width)
         found = (*(np.pad(part, ((0, 0), (0, width - part.shape[1]))) for part in found[:2]), found[2])
     used = found[2].max(initial=1)
-    return *(torch.from_numpy(part[:, :used].copy()) for part in found[:2]), torch.from_numpy(gains)
+    words, values = (torch.from_numpy(part[:, :used].copy()) for part in found[:2])
+    return words, values, torch.from_numpy(gains)
 
 
 @kernel
@@ -186,7 +187,7 @@ def _pull(
     start: tuple[np.ndarray, ...],
     scratch: Scratch,
 ) -> None:
-    """Subtract the linked codes. A row that is linked several times is read once, with the sum of its weights."""
+    """Subtract the linked codes. One that is linked several times is read once, with the summed weight."""
     offsets, others, weights = links
     first, last = offsets[row] * others.shape[1], offsets[row + 1] * others.shape[1]
     for link in range(first, last):
@@ -257,7 +258,7 @@ def _solve(
 
 @helper
 def _weigh_table(dictionary: Dictionary, place: int, active: ActiveSet, size: int, scratch: Scratch) -> float:
-    """Pick and weigh the table's rows for the present code. Without a Gram matrix, give the residual's length."""
+    """Pick and weigh the table's rows for this code. Without a Gram matrix, give the residual's length."""
     atoms, residual, stride = dictionary.atoms, scratch.residual, dictionary.table.shape[1]
     if dictionary.is_gram:
         for slot in range(size):
