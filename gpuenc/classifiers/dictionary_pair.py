@@ -57,7 +57,7 @@ class DictionaryPairClassifier(Classifier):
         mu: float = 0.0,
         rule: int = 1,
         code_weight: float = 0.05,
-        alpha: float = 0.01,
+        alpha: float = 0.02,
         max_iter: int = 20,
         random_state: Any = 0,
         device: Device = "auto",
