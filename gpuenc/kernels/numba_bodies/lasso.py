@@ -30,31 +30,38 @@ FIRST_WIDTH = 48
 
 
 class Dictionary(NamedTuple):
-    """The correlations of a residual with all atoms come from a weighted sum of `table`'s rows.
+    """The correlations of a residual with all atoms are a weighted sum of rows, of one of two tables.
 
-    With `is_gram` those are the code's few rows of the Gram matrix. Otherwise they are all D rows of Bᵀ,
-    weighted by the residual itself, which is slower but exact however small the residual is.
+    The code's few rows of `gram` are quicker. All D rows of `columns`, weighted by the residual itself, stay
+    exact however small that is. `gram` has no rows where it would not pay.
     """
 
     atoms: np.ndarray
     panels: np.ndarray
-    table: np.ndarray
-    is_gram: bool
+    columns: np.ndarray
+    gram: np.ndarray
     longest: float
 
 
 @lru_cache(maxsize=1)
-def _dictionary(content: bytes, D: int, is_gram: bool) -> Dictionary:
+def _dictionary(content: bytes, D: int, with_gram: bool) -> Dictionary:
     """Cached, because the Gram matrix takes as long as the codes of a few hundred rows."""
     atoms = np.frombuffer(content, np.float32).reshape(-1, D).copy()
-    table = wide = padded(atoms.T, STRIP)
-    if is_gram:
-        columns = torch.from_numpy(wide).T
-        table = aligned(
-            view(project(torch.from_numpy(atoms), torch.zeros(D), columns, torch.zeros(len(columns))))
-        )
+    columns = padded(atoms.T, STRIP)
+    left, right = torch.from_numpy(atoms if with_gram else atoms[:0]), torch.from_numpy(columns).T
+    gram = aligned(view(project(left, torch.zeros(D), right, torch.zeros(len(right)))))
     longest = float(np.linalg.norm(atoms, axis=1).max())
-    return Dictionary(padded(atoms, STEP), pack(wide.T), table, is_gram, longest)
+    return Dictionary(padded(atoms, STEP), pack(columns.T), columns, gram, longest)
+
+
+class Problem(NamedTuple):
+    """One row's."""
+
+    place: int  # in the block of rows
+    alpha: float
+    ridge: float
+    length: float
+    by_gram: bool
 
 
 class Scratch(NamedTuple):
@@ -81,9 +88,7 @@ def lasso(
     link_weights: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
     N, (K, D) = len(rows), atoms.shape
-    correlation = np.sqrt(np.einsum("nd,nd->n", view(x), view(x)).max()) * float(atoms.norm(dim=1).max())
-    is_gram = min(MAX_GRAM, 16 * len(x)) >= K and alpha >= MIN_GRAM_ALPHA * correlation
-    dictionary = _dictionary(view(atoms).tobytes(), D, bool(is_gram))
+    dictionary = _dictionary(view(atoms).tobytes(), D, min(MAX_GRAM, 16 * len(x)) >= K)
     start = view(words), view(values), np.count_nonzero(view(values), axis=1)
     links = view(link_offsets), view(link_rows), view(link_weights)
     width, waiting = min(K, max(FIRST_WIDTH, words.shape[1] + STEP)), np.arange(N)
@@ -91,36 +96,21 @@ def lasso(
     gains = np.zeros(N, np.float32)
 
     def scratch() -> tuple[Scratch, ActiveSet]:
-        columns, depth = dictionary.table.shape[1], dictionary.atoms.shape[1]
+        columns, depth = dictionary.columns.shape[1], dictionary.atoms.shape[1]
         return Scratch(
             rows=blank(BLOCK, depth),
             targets=blank(BLOCK, columns),
             residual=blank(depth, dtype=np.float64),
             correlations=blank(columns),
             picks=blank(max(width, depth), dtype=np.int64),
-            weights=blank(1, depth + (width + -width % STEP) * is_gram),
+            weights=blank(1, max(width, depth)),
             pool=blank(STEP, dtype=np.int64),
             pulls=blank(len(x)),
         ), ActiveSet.empty(width)
 
     while True:
-        run(
-            _lasso,
-            spans(len(waiting), smallest=BLOCK),
-            *(
-                waiting,
-                view(rows),
-                view(x),
-                dictionary,
-                float(alpha),
-                view(ridge),
-                links,
-                start,
-                found,
-                gains,
-            ),
-            scratch=scratch,
-        )
+        given = waiting, view(rows), view(x), dictionary, float(alpha), view(ridge), links, start
+        run(_lasso, spans(len(waiting), smallest=BLOCK), *given, found, gains, scratch=scratch)
         if len(waiting := np.flatnonzero(found[2] < 0)) == 0:
             break
         width = min(K, 2 * width)
@@ -148,29 +138,32 @@ def _lasso(
     active: ActiveSet,
 ) -> None:
     """Solve `rows[waiting[first:last]]`. A code that outgrows `found` gets the size −1."""
-    words, values, sizes = found
+    (words, values, sizes), has_gram = found, len(dictionary.gram) > 0
     for begin in range(first, last, BLOCK):
         count = min(BLOCK, last - begin)
         for place in range(count):
             copy_row(x, rows[waiting[begin + place]], scratch.rows, place, x.shape[1])
-        if dictionary.is_gram:
+        if has_gram:
             multiply(scratch.rows, count, dictionary.panels, scratch.targets)
-        else:
-            for at in range(0, count * scratch.targets.shape[1], STEP):
-                store(scratch.targets, at, zeros(scratch.targets, STEP))
         for place in range(count):
             out, target = waiting[begin + place], scratch.targets[place]
-            row = rows[out]
-            _pull(target, row, links, start, scratch)
-            _add_code(target, start, row, ridge[row])
-            for slot in range(start[2][row]):
-                _enter(
-                    dictionary, active, slot, start[0][row, slot], ridge[row], np.float64(start[1][row, slot])
-                )
-                active.values[slot] = start[1][row, slot]
-            size, gains[out] = _solve(
-                dictionary, place, alpha, ridge[row], active, start[2][row], scratch, words.shape[1]
-            )
+            row, length = rows[out], np.sqrt(dot(scratch.rows, place, scratch.rows, place))
+            size, gains[out] = start[2][row], 0
+            for slot in range(size):
+                value = np.float64(start[1][row, slot])
+                _enter(dictionary, active, slot, start[0][row, slot], ridge[row], value)
+                active.values[slot] = value
+            rough = alpha < MIN_GRAM_ALPHA * length * dictionary.longest
+            for turn in range(1 + (has_gram and rough)):
+                problem = Problem(place, alpha, ridge[row], length, has_gram and turn == 0)
+                if not problem.by_gram:
+                    for at in range(0, len(target), STEP):
+                        store(target, at, zeros(target, STEP))
+                _pull(target, row, links, start, scratch)
+                _add_code(target, start, row, ridge[row])
+                if size >= 0:
+                    size, gain = _solve(dictionary, problem, active, size, words.shape[1], scratch)
+                    gains[out] += gain
             filled = 0
             for slot in range(size):
                 words[out, filled], values[out, filled] = active.words[slot], active.values[slot]
@@ -210,31 +203,25 @@ def _add_code(target: np.ndarray, codes: tuple[np.ndarray, ...], row: int, weigh
 
 @helper
 def _solve(
-    dictionary: Dictionary,
-    place: int,
-    alpha: float,
-    ridge: float,
-    active: ActiveSet,
-    size: int,
-    scratch: Scratch,
-    capacity: int,
+    dictionary: Dictionary, problem: Problem, active: ActiveSet, size: int, capacity: int, scratch: Scratch
 ) -> tuple[int, float]:
     """The size of the solution, negated if it needs more room, and the fall of the objective.
 
     One pass over all atoms offers a pool of candidates, which then enter one at a time.
     """
     gain, correlations, longest = 0.0, scratch.correlations, dictionary.longest
-    length = np.sqrt(dot(scratch.rows, place, scratch.rows, place))
+    place, alpha, ridge, length, by_gram = problem
+    table = dictionary.gram if by_gram else dictionary.columns
     for _ in range(8 * capacity + 64):  # a bound that only rounding could reach
-        left = _weigh_table(dictionary, place, active, size, scratch)
-        _correlate(dictionary.table, size if dictionary.is_gram else len(dictionary.table), place, scratch)
+        left = _weigh_table(dictionary, problem, active, size, scratch)
+        _correlate(table, size if by_gram else len(table), place, scratch)
         mass, worst = 0.0, 0.0
         for slot in range(size):
             word, value = active.words[slot], active.values[slot]
             active.slopes[slot] = item(correlations, word) - ridge * value - alpha * active.signs[slot]
             store(correlations, word, 0)
             mass, worst = mass + abs(value), max(worst, abs(active.slopes[slot]))
-        terms = length + longest * mass if dictionary.is_gram else left + 1e-8 * length
+        terms = length + longest * mass if by_gram else left + 1e-8 * length
         noise = ROUNDING * (longest * terms + ridge * mass)
         changed, limit = worst > noise, np.float32(alpha + noise)
         if changed:
@@ -242,7 +229,7 @@ def _solve(
             gain += fall
         count = _offer(correlations, limit, scratch.pool)
         while count:
-            count, correlation = _best_last(dictionary, place, active, size, limit, count, scratch)
+            count, correlation = _best_last(dictionary, problem, active, size, limit, count, scratch)
             if count:
                 if size == capacity:
                     return -size, gain
@@ -257,24 +244,28 @@ def _solve(
 
 
 @helper
-def _weigh_table(dictionary: Dictionary, place: int, active: ActiveSet, size: int, scratch: Scratch) -> float:
+def _weigh_table(
+    dictionary: Dictionary, problem: Problem, active: ActiveSet, size: int, scratch: Scratch
+) -> float:
     """Pick and weigh the table's rows for this code. Without a Gram matrix, give the residual's length."""
-    atoms, residual, stride = dictionary.atoms, scratch.residual, dictionary.table.shape[1]
-    if dictionary.is_gram:
+    atoms, residual, stride = dictionary.atoms, scratch.residual, dictionary.columns.shape[1]
+    if problem.by_gram:
         for slot in range(size):
             store(scratch.picks, slot, item(active.words, slot) * stride)
             store(scratch.weights, slot, -item(active.values, slot))
         return 0.0
     for d in range(len(residual)):
-        store(residual, d, item(scratch.rows, place * len(residual) + d))
+        store(residual, d, item(scratch.rows, problem.place * len(residual) + d))
     for slot in range(size):
         atom, value = active.words[slot] * len(residual), active.values[slot]
         for d in range(len(residual)):
             store(residual, d, item(residual, d) - value * item(atoms, atom + d))
+    squares = 0.0
     for d in range(len(residual)):
+        squares += item(residual, d) ** 2
         store(scratch.picks, d, d * stride)
         store(scratch.weights, d, item(residual, d))
-    return np.sqrt(dot(scratch.weights, 0, scratch.weights, 0))
+    return np.sqrt(squares)
 
 
 @helper
@@ -308,7 +299,7 @@ def _offer(correlations: np.ndarray, limit: float, pool: np.ndarray) -> int:
 @helper
 def _best_last(
     dictionary: Dictionary,
-    place: int,
+    problem: Problem,
     active: ActiveSet,
     size: int,
     limit: float,
@@ -317,14 +308,14 @@ def _best_last(
 ) -> tuple[int, float]:
     """Keep the candidates that still exceed `limit`, the best last. Give their number and its correlation."""
     pool, kept, best, best_place = scratch.pool, 0, 0.0, 0
-    _weigh_table(dictionary, place, active, size, scratch)
+    _weigh_table(dictionary, problem, active, size, scratch)
     for candidate in range(count):
         word = item(pool, candidate)
-        correlation = item(scratch.targets, place * scratch.targets.shape[1] + word)
-        if dictionary.is_gram:
+        correlation = item(scratch.targets, problem.place * scratch.targets.shape[1] + word)
+        if problem.by_gram:
             for slot in range(size):
                 correlation += item(scratch.weights, slot) * item(
-                    dictionary.table, item(scratch.picks, slot) + word
+                    dictionary.gram, item(scratch.picks, slot) + word
                 )
         else:
             correlation += dot(dictionary.atoms, word, scratch.weights, 0)
@@ -349,6 +340,6 @@ def _enter(
 
 @helper
 def _gram(dictionary: Dictionary, a: int, b: int) -> float:
-    if dictionary.is_gram:
-        return item(dictionary.table, a * dictionary.table.shape[1] + b)
+    if len(dictionary.gram):
+        return item(dictionary.gram, a * dictionary.gram.shape[1] + b)
     return dot(dictionary.atoms, a, dictionary.atoms, b)
