@@ -29,18 +29,35 @@ class Prediction(NamedTuple):
 
 def encode(model: Any, data: Dataset, path: str, monitor: Monitor) -> tuple[int, int]:
     """Write the vectors of `data`, leaving out a final classifier, and return their shape."""
-    with closing(_vectors(_parts(model)[0], data, "Encoding", monitor)) as batches:
-        return write_vectors(path, ((data.take(places).ids, vectors) for places, vectors in batches))
+    with closing(encode_batches(model, data, monitor)) as batches:
+        return write_vectors(path, ((data.take(places).ids, vectors) for places, vectors in _some(batches)))
+
+
+def encode_batches(
+    model: Any, data: Dataset, monitor: Monitor, verb: str = "Encoding"
+) -> Generator[Batch, None, None]:
+    """The vectors of the readable items in order, leaving out a final classifier.
+
+    The other items go to `monitor.skipper`, even if that is all of them. The progress bar stays on the
+    screen until this is exhausted or closed.
+    """
+    encoder, *others = _parts(model)[0]
+    with monitor.stage(f"{verb} {len(data):,} images") as progress:
+        on_error = monitor.skipper(data.ids)
+        for places, vectors in encoder.transform_batches(data.items, on_error=on_error, progress=progress):
+            for step in others:
+                vectors = step.transform(vectors)
+            yield places, vectors
 
 
 def predict(model: Any, data: Dataset, monitor: Monitor) -> list[Prediction]:
     """The best class of each readable item, with the classifier's decision value for that class."""
-    steps, classifier = _parts(model)
+    classifier = _parts(model)[1]
     if classifier is None:
         raise ValueError("the model has no classifier; fit it on images with labels, or use `gpuenc encode`")
     predictions: list[Prediction] = []
-    with closing(_vectors(steps, data, "Classifying", monitor)) as batches:
-        for places, vectors in _joined(batches, _ROWS_TO_SCORE):
+    with closing(encode_batches(model, data, monitor, "Classifying")) as batches:
+        for places, vectors in _joined(_some(batches), _ROWS_TO_SCORE):
             predictions += map(Prediction, data.take(places).ids, *_best(classifier, vectors))
     return predictions
 
@@ -60,7 +77,7 @@ def _parts(model: Any) -> tuple[list[Any], Any]:
             steps = [_joined_steps(features, None, fitted), *others]
         case [LocalFeatures(append_xy=False) as features, PCA() as pca, Encoder() as fitted, *others]:
             steps = [_joined_steps(features, pca, fitted), *others]
-        case [first, *_] if not isinstance(first, ImageEncoder):
+        case [first, *_] if not hasattr(first, "transform_batches"):
             raise ValueError(
                 f"the model does not turn images into vectors: it starts with a {type(first).__name__}, "
                 "not with an ImageEncoder, or with features and an encoder"
@@ -80,17 +97,12 @@ def _steps(model: Any) -> list[Any]:
     return [] if model in (None, "passthrough") else [model]
 
 
-def _vectors(steps: list[Any], data: Dataset, verb: str, monitor: Monitor) -> Generator[Batch, None, None]:
-    """Encode `data` under a progress bar, which stays on the screen until this is exhausted or closed."""
-    encoder, *others = steps
-    failed: set[int] = set()
-    with monitor.stage(f"{verb} {len(data):,} images") as progress:
-        on_error = monitor.skipper(data.ids, failed)
-        for places, vectors in encoder.transform_batches(data.items, on_error=on_error, progress=progress):
-            for step in others:
-                vectors = step.transform(vectors)
-            yield places, vectors
-    if len(failed) == len(data):
+def _some(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """The same batches, provided that there is one."""
+    batch = None
+    for batch in batches:
+        yield batch
+    if batch is None:
         raise ValueError("none of the images could be read")
 
 
