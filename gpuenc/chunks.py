@@ -1,12 +1,13 @@
 """Working through many rows in bounded memory, with repeatable sums."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 def budget(device: torch.device) -> int:
@@ -35,6 +36,15 @@ def batch_budget(device: torch.device) -> int:
     return 2**25 * torch.get_num_threads()
 
 
+def within_free_memory(limit: int, device: torch.device) -> int:
+    """A batch's budget, cut to half of what a shared GPU has left, but not below a sixteenth."""
+    if device.type != "cuda":
+        return limit
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = torch.cuda.mem_get_info(device)[0] + cached
+    return max(limit // 16, min(limit, free // 8))
+
+
 def batches(items: Iterable[T], cost: Callable[[T], int], limit: int) -> Iterator[list[T]]:
     """Group consecutive items, so that only a lone item can cost more than `limit`."""
     batch: list[T] = []
@@ -48,3 +58,32 @@ def batches(items: Iterable[T], cost: Callable[[T], int], limit: int) -> Iterato
         spent += price
     if batch:
         yield batch
+
+
+class Halving(Generic[T, R]):
+    """Works on batches. When one runs out of GPU memory, it and all later ones are cut to half its cost."""
+
+    def __init__(self, work: Callable[[list[T]], R], cost: Callable[[T], int], limit: int) -> None:
+        self._work, self._cost = work, cost
+        self._limit = self._budget = limit
+        self._largest_done = 0
+
+    def __call__(self, batch: list[T]) -> Iterator[tuple[list[T], R | None]]:
+        """The parts of `batch` in order, with their results. A lone item that does not fit has None."""
+        while batch:
+            part = next(batches(batch, self._cost, self._limit))
+            costs = list(map(self._cost, part))
+            try:
+                result: R | None = self._work(part)
+                self._largest_done = max(self._largest_done, *costs)
+            except torch.OutOfMemoryError:
+                if len(part) > 1:
+                    self._limit = (sum(costs) + 1) // 2
+                    continue
+                result = None
+            yield part, result
+            batch = batch[len(part) :]
+
+    def should_fit(self, item: T) -> bool:
+        """Whether such an item has fitted before, or is ordinary if none has been done yet."""
+        return self._cost(item) <= (self._largest_done or self._budget)

@@ -1,8 +1,8 @@
 """`ImageEncoder`: from images to vectors in one estimator."""
 
-import math
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from itertools import chain
 from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -11,33 +11,37 @@ from sklearn.base import TransformerMixin, clone
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from gpuenc.arrays import Device, device_of, download_ahead, resolve_device, send, to_numpy
-from gpuenc.chunks import batch_budget
+from gpuenc.arrays import Device, device_of, download_ahead, resolve_device, to_numpy
+from gpuenc.chunks import Halving, batch_budget, within_free_memory
 from gpuenc.codebooks.pca import PCA
-from gpuenc.descriptors import Descriptors, offsets_of
+from gpuenc.descriptors import Descriptors
 from gpuenc.encoders.base import Encoder
 from gpuenc.encoders.fisher import FisherVector
+from gpuenc.errors import ItemError
 from gpuenc.estimator import Estimator
 from gpuenc.features.base import LocalFeatures
 from gpuenc.features.pictures import Numbered, as_items, warn_too_small
-from gpuenc.features.reader import OnError, read_ahead
+from gpuenc.features.reader import OnError
 from gpuenc.features.sift import DenseSIFT
+from gpuenc.io.items import name_of
 from gpuenc.parameters import check_integer
-from gpuenc.sampling import choose, draw_seed
+from gpuenc.sampling import EvenSample, draw_seed
 from gpuenc.threads import map_ahead
 
 T = TypeVar("T")
 Progress: TypeAlias = Callable[[int, int], None] | None
 
-SAMPLED_IMAGES = 1000  # `fit` spreads its sample over this many, and reads more only if they are small
+# `fit` spreads its sample over this many images or this share of them, and reads more only if they are small.
+SAMPLED_IMAGES, SAMPLED_SHARE = 1000, 0.01
 
 
 class ImageEncoder(TransformerMixin, Estimator):
     """Describe images, reduce the descriptors by PCA, and encode them, a bounded batch at a time.
 
-    Images are paths, PIL images, arrays or tensors, of any mix of sizes. `fit`, `transform` and
-    `transform_batches` take two optional callbacks: `progress(done, total)`, and `on_error(index, error)`,
-    which makes them skip an unreadable image instead of raising its `ItemError`.
+    Images are paths, PIL images, arrays or tensors, of any mix of sizes, in a list or a map-style data set.
+    With `StoredFeatures` they are descriptor files or matrices. `fit`, `transform` and `transform_batches`
+    take two optional callbacks: `progress(done, total)`, and `on_error(index, error)`, which makes them skip
+    an unreadable image instead of raising its `ItemError`.
 
     Args:
         features: the extractor; `DenseSIFT()` by default.
@@ -94,14 +98,13 @@ class ImageEncoder(TransformerMixin, Estimator):
         self.check_parameters()
         items = as_items(X)
         features = clone(self.features or DenseSIFT())
+        features.fit(items)
         encoder = clone(self.encoder or FisherVector())
         seed = draw_seed(encoder.random_state if self.random_state is None else self.random_state)
         encoder.set_params(
             n_samples=self.n_samples or encoder.n_samples, random_state=seed, device=self.device
         )
-        sample = self._sample(
-            features, items, encoder.n_samples, np.random.default_rng(seed), on_error, progress
-        )
+        sample = self._sample(features, encoder, items, np.random.default_rng(seed), on_error, progress)
         pca = None
         if self.pca is not None:
             pca = clone(self.pca) if isinstance(self.pca, PCA) else PCA(self.pca)
@@ -152,80 +155,90 @@ class ImageEncoder(TransformerMixin, Estimator):
     def _map_batches(
         self,
         features: LocalFeatures,
+        encoder: Encoder,
         finish: Callable[[Descriptors], T],
         items: Sequence[Any],
-        order: Sequence[int],
+        order: Sequence[int] | np.ndarray,
         on_error: OnError,
         reserve: int = 0,
     ) -> Generator[tuple[list[int], T], None, None]:
         """Describe the items in `order`, and yield each batch's indices with `finish(descriptors)`."""
         device, cores = resolve_device(self.device, items), torch.get_num_threads()
-        limit = batch_budget(device)
-
-        def work(batch: list[Numbered]) -> tuple[list[int], T]:
-            return [index for index, _ in batch], finish(features.describe_batch(batch, device))
-
+        limit = within_free_memory(batch_budget(device), device)
+        work: Halving[Numbered, T] = Halving(
+            lambda batch: finish(features.describe_batch(batch, device)),
+            lambda pair: 1 + features.footprint(*pair[1].shape[:2]) + reserve,
+            limit,
+        )
+        needs_positions = features.append_xy or encoder.regions.cells > 1
+        loaded = features.load_ahead(
+            items, order, on_error, device, max_side=self.max_side, needs_positions=needs_positions
+        )
         # Given many small pictures, each core takes its own from start to end: its arrays stay in cache,
         # and it never waits for the others. Otherwise all cores share each step of one batch.
         side = int(self.max_side or 0)
         small = side and features.footprint(side, side) < limit / cores
-        pictures = read_ahead(items, order, not features.color, self.max_side, on_error, device)
-        with closing(pictures):
-            if device.type == "cpu" and small and len(order) >= 8 * cores:
-                yield from map_ahead(work, features.batches(pictures, limit // cores, reserve), cores)
-            else:
-                yield from map(work, features.batches(pictures, limit, reserve))
+        results: Generator[Iterable[tuple[list[Numbered], T | None]], None, None]
+        if device.type == "cpu" and small and len(order) >= 8 * cores:
+            shares = features.batches(loaded, limit // cores, reserve)
+            results = map_ahead(lambda batch: list(work(batch)), shares, cores)
+        else:
+            results = (work(batch) for batch in features.batches(loaded, limit, reserve))
+        with closing(loaded), closing(results):
+            for batch, result in chain.from_iterable(results):
+                if result is not None:
+                    yield [index for index, _ in batch], result
+                    continue
+                index = batch[0][0]
+                error = ItemError(name_of(items[index], index), "it does not fit in the GPU's free memory")
+                # If the GPU is at fault, skipping would go on to drop every other item too.
+                if on_error is None or work.should_fit(batch[0]):
+                    raise error
+                on_error(index, error)
 
     def _sample(
         self,
         features: LocalFeatures,
+        encoder: Encoder,
         items: Sequence[Any],
-        size: int,
         rng: np.random.Generator,
         on_error: OnError,
         progress: Progress,
     ) -> Descriptors:
-        """About `size` descriptors, equally many from each of a random choice of images."""
-        planned = max(1, min(len(items), SAMPLED_IMAGES, size))
-        quota, parts, done, taken = math.ceil(size / planned), [], 0, 0
-        order = rng.permutation(len(items)).tolist()
-        with closing(self._map_batches(features, lambda sets: sets, items, order, on_error)) as described:
+        """The encoder's `n_samples` descriptors, evenly from a random choice of images."""
+        count, size = len(items), int(encoder.n_samples)
+        planned = max(1, min(count, max(SAMPLED_IMAGES, int(SAMPLED_SHARE * count)), size))
+        order, sample = rng.permutation(count), EvenSample(size, planned, rng)
+        described = self._map_batches(features, encoder, lambda sets: sets, items, order, on_error)
+        with closing(described):
             for _, sets in described:
-                picks = []
-                for start, length in zip(sets.offsets.tolist(), sets.lengths.tolist(), strict=False):
-                    # Stopping at an image, not at a batch, makes the sample the same for any batch size.
-                    picks.append(start + choose(length, min(quota, size - taken), rng))
-                    taken += len(picks[-1])
-                rows = send(np.concatenate(picks), sets.device)
-                parts.append(sets.take_rows(rows, offsets_of([len(pick) for pick in picks])))
-                done += len(sets)
+                sample.add(sets)
                 if progress is not None:
-                    progress(planned if taken == size else min(done, planned), planned)
-                if taken == size:
+                    progress(int(planned * max(sample.progress, sample.sets / count)), planned)
+                if sample.progress == 1:
                     break
-        if taken == 0:
-            raise ValueError(f"there is nothing to fit on: none of the {len(items)} images gave a descriptor")
-        return Descriptors.concatenate(parts)
+        if sample.rows_seen == 0:
+            raise ValueError(f"there is nothing to fit on: none of the {count} images gave a descriptor")
+        return sample.result()
 
     def _encode(
         self, items: Sequence[Any], on_error: OnError, progress: Progress
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         check_is_fitted(self)
+        features, encoder = self.features_, self.encoder_
 
         def encode(sets: Descriptors) -> tuple[Tensor, list[int]]:
-            return self.encoder_.encode(
-                _reduce(sets, self.pca_, self.features_.append_xy)
-            ).detach(), sets.empty_items()
+            return encoder.encode(_reduce(sets, self.pca_, features.append_xy)).detach(), sets.empty_items()
 
-        too_small, reserve = [], self.encoder_.footprint
+        too_small = []
         for indices, (vectors, empty) in self._map_batches(
-            self.features_, encode, items, range(len(items)), on_error, reserve
+            features, encoder, encode, items, range(len(items)), on_error, encoder.footprint
         ):
             too_small += [indices[place] for place in empty]
             yield indices, vectors
             if progress is not None:
                 progress(indices[-1] + 1, len(items))
-        warn_too_small(items, too_small)
+        warn_too_small(items, too_small, features.why_empty)
 
 
 def _reduce(sets: Descriptors, pca: PCA | None, append_xy: bool) -> Descriptors:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from gpuenc.cli.options import DEFAULT_RECIPE, Data, DeviceName, Overrides, Seed
+from gpuenc.cli.options import DEFAULT_RECIPE, ArrayKey, Data, DeviceName, Layout, Overrides, Seed
 from gpuenc.cli.terminal import monitored, print_table
 from gpuenc.io.atomic import check_output, write_bytes
 from gpuenc.recipes.catalog import find_recipe
@@ -27,15 +27,17 @@ def evaluate(
     seed: Seed = 0,
     json_path: Annotated[str | None, Option("--json", metavar="F", help="Write all results here.")] = None,
     overrides: Overrides = None,
+    key: ArrayKey = None,
+    layout: Layout = None,
     device: DeviceName = "auto",
 ) -> None:
     """Measure accuracy on random splits of labelled images."""
     with monitored() as monitor:
         from gpuenc.io.datasets import read_dataset
 
-        names, dataset = recipe or [DEFAULT_RECIPE], read_dataset(data)
+        names, dataset = recipe or [DEFAULT_RECIPE], read_dataset(data, key=key, layout=layout)
         if json_path is not None:
-            check_output(json_path, [data, *map(find_recipe, names), *dataset.items])
+            check_output(json_path, [data, *map(find_recipe, names), *dataset.files()])
 
         from gpuenc.jobs.evaluate import evaluate
         from gpuenc.recipes.recipe import load_recipe

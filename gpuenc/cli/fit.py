@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option, echo
 
-from gpuenc.cli.options import DEFAULT_RECIPE, Data, DeviceName, Overrides, Seed
+from gpuenc.cli.options import DEFAULT_RECIPE, ArrayKey, Data, DeviceName, Layout, Overrides, Seed
 from gpuenc.cli.terminal import monitored
 from gpuenc.io.atomic import check_output
 from gpuenc.io.text import printable
@@ -17,14 +17,16 @@ def fit(
     recipe: Annotated[str, Option(metavar="R", help="A name or a TOML file.")] = DEFAULT_RECIPE,
     seed: Seed = 0,
     overrides: Overrides = None,
+    key: ArrayKey = None,
+    layout: Layout = None,
     device: DeviceName = "auto",
 ) -> None:
     """Fit a model, with a classifier where DATA has labels."""
     with monitored() as monitor:
         from gpuenc.io.datasets import read_dataset
 
-        dataset = read_dataset(data)
-        check_output(output, [data, find_recipe(recipe), *dataset.items])
+        dataset = read_dataset(data, key=key, layout=layout)
+        check_output(output, [data, find_recipe(recipe), *dataset.files()])
 
         from gpuenc.io.models import save
         from gpuenc.jobs.fit import fit

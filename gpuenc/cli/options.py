@@ -7,7 +7,20 @@ from typer import Argument, Option
 DEFAULT_RECIPE = "fisher"
 
 Data = Annotated[
-    str, Argument(metavar="DATA", help="A folder (its subfolders are classes), a CSV list or one picture.")
+    str,
+    Argument(
+        metavar="DATA",
+        help="Pictures or descriptor files: a folder (its subfolders are classes), a CSV list, tar shards, "
+        "a quoted pattern or one file.",
+    ),
+]
+ArrayKey = Annotated[
+    str | None,
+    Option("--key", metavar="NAME", help="The array to read, where a descriptor file has several."),
+]
+Layout = Annotated[
+    str | None,
+    Option("--layout", metavar="L", help="rows for N × D descriptor files, or columns for D × N."),
 ]
 Model = Annotated[str, Argument(metavar="MODEL", help="A file from `gpuenc fit` or `gpuenc.save`.")]
 Overrides = Annotated[

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option, echo
 
-from gpuenc.cli.options import Data, DeviceName, Model
+from gpuenc.cli.options import ArrayKey, Data, DeviceName, Layout, Model
 from gpuenc.cli.terminal import monitored
 from gpuenc.io.atomic import check_output, write_bytes
 from gpuenc.io.text import csv_text, printable
@@ -14,15 +14,17 @@ def predict(
     model: Model,
     data: Data,
     output: Annotated[str | None, Option("--output", "-o", metavar="F.csv", help="Default: stdout.")] = None,
+    key: ArrayKey = None,
+    layout: Layout = None,
     device: DeviceName = "auto",
 ) -> None:
     """Classify images, as CSV with the columns id, label, score."""
     with monitored() as monitor:
         from gpuenc.io.datasets import read_dataset
 
-        dataset = read_dataset(data)
+        dataset = read_dataset(data, key=key, layout=layout)
         if output is not None:
-            check_output(output, [model, data, *dataset.items])
+            check_output(output, [model, data, *dataset.files()])
 
         from gpuenc.io.models import load
         from gpuenc.jobs.apply import Prediction, predict

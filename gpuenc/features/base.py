@@ -1,7 +1,7 @@
 """What every extractor of local features shares."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +13,9 @@ from gpuenc.arrays import device_of, resolve_device
 from gpuenc.chunks import batch_budget, batches
 from gpuenc.descriptors import Descriptors
 from gpuenc.estimator import Estimator
-from gpuenc.features.pictures import Numbered, as_items, pack, prepare, warn_too_small
+from gpuenc.features.items import LazyItems
+from gpuenc.features.pictures import TOO_SMALL, Numbered, as_items, pack, prepare, warn_too_small
+from gpuenc.features.reader import OnError, pictures_ahead
 
 
 class LocalFeatures(TransformerMixin, Estimator):
@@ -21,6 +23,7 @@ class LocalFeatures(TransformerMixin, Estimator):
 
     color: bool
     append_xy: bool
+    why_empty = TOO_SMALL
 
     def describe(self, pixels: Tensor, sizes: np.ndarray) -> Descriptors:
         """The descriptors of packed pictures, without x and y."""
@@ -35,17 +38,35 @@ class LocalFeatures(TransformerMixin, Estimator):
         return self
 
     def transform(self, X: Any) -> Descriptors:
-        """Describe paths, PIL images, arrays or tensors. The result is on the tensors' device, or the CPU."""
+        """Describe paths, PIL images, arrays, tensors or a data set, on the tensors' device or the CPU."""
         self.check_parameters()
         items = as_items(X)
         device, home = resolve_device(self.device, items), device_of(items) or torch.device("cpu")
-        pictures = ((index, prepare(item, index, not self.color)) for index, item in enumerate(items))
+        pictures = ((index, self.load(item, index)) for index, item in enumerate(items))
         # A result that stays where it is made needs the room anyway, and joining batches would copy it.
-        limit = sys.maxsize if device.type == home.type else batch_budget(device)
+        loaded = not isinstance(items, LazyItems) and all(isinstance(x, np.ndarray | Tensor) for x in items)
+        limit = sys.maxsize if loaded and device.type == home.type else batch_budget(device)
         parts = [self.describe_batch(batch, device).to(home) for batch in self.batches(pictures, limit)]
         sets = Descriptors.concatenate(parts or [self.describe_batch([], home)])
-        warn_too_small(items, sets.empty_items())
+        warn_too_small(items, sets.empty_items(), self.why_empty)
         return sets.with_xy() if self.append_xy else sets
+
+    def load(self, item: Any, index: int) -> Any:
+        """One item as `describe_batch` takes it."""
+        return prepare(item, index, not self.color)
+
+    def load_ahead(
+        self,
+        items: Sequence[Any],
+        order: Iterable[int],
+        on_error: OnError,
+        device: torch.device,
+        *,
+        max_side: int | None,
+        needs_positions: bool,
+    ) -> Generator[Numbered, None, None]:
+        """`load` in the background, for the items in `order`. Pictures always give positions."""
+        return pictures_ahead(items, order, not self.color, max_side, on_error, device)
 
     def batches(self, pictures: Iterable[Numbered], limit: int, reserve: int = 0) -> Iterator[list[Numbered]]:
         """Batches that take at most `limit` values, with `reserve` more for each picture's later steps."""

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,11 +12,14 @@ from torch import Tensor
 
 from gpuenc.arrays import Array, as_float, send, to_numpy
 from gpuenc.errors import ItemError, SmallImageWarning
+from gpuenc.features.items import as_sequence, without_label
 from gpuenc.io.images import as_picture, channels_last, check_float_range, luma, unit_range
+from gpuenc.io.items import DescriptorFile, name_of
 
 Numbered: TypeAlias = tuple[int, Array]  # a picture with its place in the caller's list
 
 WHITE = {torch.uint8: 255, torch.uint16: 65535}
+TOO_SMALL = "too small for any descriptor"
 
 
 def as_items(images: Any) -> Sequence[Any]:
@@ -32,16 +35,15 @@ def as_items(images: Any) -> Sequence[Any]:
     if isinstance(images, np.ndarray | Tensor) and images.ndim == 3 and len(images) == 3:
         message = f"shape {tuple(images.shape)} is read as three grey images; pass a colour image as [image]"
         warnings.warn(message, stacklevel=3)
-    return list(images)
-
-
-def name_of(item: Any, index: int) -> str:
-    return os.fspath(item) if isinstance(item, str | os.PathLike) else f"item {index}"
+    return as_sequence(images)
 
 
 def prepare(item: Any, index: int, grey: bool, max_side: int | None = None) -> Array:
     """An H×W or H×W×3 picture. A tensor that needs no scaling stays on its device."""
+    item = without_label(item)
     try:
+        if isinstance(item, DescriptorFile):
+            raise ValueError("it holds descriptors, not a picture; read it with StoredFeatures")
         if not isinstance(item, Tensor):
             return as_picture(item, max_side=max_side, grey=grey)
         item = channels_last(item)
@@ -92,9 +94,7 @@ def _checked(pixels: Tensor, batch: Sequence[Numbered]) -> Tensor:
     return pixels.clamp(0, 1)
 
 
-def warn_too_small(items: Sequence[Any], indices: Iterable[int]) -> None:
-    if names := [name_of(items[index], index) for index in indices]:
-        listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
-        warnings.warn(
-            f"too small for any descriptor, so encoded as zeros: {listed}", SmallImageWarning, stacklevel=3
-        )
+def warn_too_small(items: Sequence[Any], indices: Sequence[int], cause: str = TOO_SMALL) -> None:
+    if names := [name_of(without_label(items[index]), index) for index in indices[:20]]:
+        listed = ", ".join(names) + (f" and {len(indices) - 20} more" if len(indices) > 20 else "")
+        warnings.warn(f"{cause}, so encoded as zeros: {listed}", SmallImageWarning, stacklevel=3)

@@ -1,8 +1,7 @@
-"""Decoding pictures ahead of the code that describes them."""
+"""Reading items ahead of the code that describes them."""
 
 import multiprocessing
-import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain, islice
@@ -11,56 +10,76 @@ from typing import Any, TypeAlias
 
 import torch
 
+from gpuenc.arrays import device_of
 from gpuenc.errors import ItemError
+from gpuenc.features.items import LazyItems, without_label
 from gpuenc.features.pictures import Numbered, prepare
 from gpuenc.io.images import read_each, read_file
+from gpuenc.io.items import SOURCES
 from gpuenc.threads import map_ahead, map_ahead_in_processes
 
 OnError: TypeAlias = Callable[[int, ItemError], None] | None
 
-PIXELS_PER_TASK = 2**20
+VALUES_PER_TASK = 2**20
 MAX_TASK = 32
 MANY_FILES = 2000  # enough to pay for starting processes
 
 
-def read_ahead(
+def pictures_ahead(
     items: Sequence[Any],
-    indices: Sequence[int],
+    indices: Iterable[int],
     grey: bool,
     max_side: int | None,
     on_error: OnError,
     device: torch.device,
 ) -> Generator[Numbered, None, None]:
-    """The pictures at `indices`, in that order, for work on `device`. A bad one is raised, or handed over."""
-    size, workers = 1, torch.get_num_threads()
+    """The pictures at `indices`, in that order, for work on `device`."""
+    workers = torch.get_num_threads()
+    if not _needs_processes(items, device):
+        return read_ahead(items, indices, partial(prepare, grey=grey, max_side=max_side), on_error, workers)
+    read = partial(read_file, folder=Path.cwd(), grey=grey, max_side=max_side)
+    return read_ahead(items, indices, read, on_error, max(1, workers - 2), map_ahead_in_processes)
+
+
+def read_ahead(
+    items: Sequence[Any],
+    indices: Iterable[int],
+    read_one: Callable[[Any, int], Any],
+    on_error: OnError,
+    workers: int,
+    mapper: Callable[..., Generator[Any, None, None]] = map_ahead,
+) -> Generator[Numbered, None, None]:
+    """`read_one(item, index)` in the order of `indices`. A bad item is raised, or handed over."""
+    size, read = 1, partial(read_each, read_one)
 
     def tasks() -> Iterator[list[tuple[int, Any]]]:
-        waiting = iter(indices)
+        # Items are fetched in the caller's thread: a data set may share one file handle among them.
+        waiting = map(int, indices)
         while task := [(index, items[index]) for index in islice(waiting, size)]:
             yield task
 
-    in_processes = _needs_processes(items, device)
-    read_one: Any = partial(read_file, folder=Path.cwd()) if in_processes else prepare
-    read = partial(read_each, partial(read_one, grey=grey, max_side=max_side))
-    if any(isinstance(item, torch.Tensor) and item.is_cuda for item in items):
-        # Another thread would not wait for the caller's CUDA stream, which may still be writing the pixels.
-        results: Generator[Any, None, None] = (read(task) for task in tasks())
-    elif in_processes:
-        results = map_ahead_in_processes(read, tasks(), max(1, workers - 2))
-    else:
-        results = map_ahead(read, tasks(), workers)
+    # Another thread would not wait for the caller's CUDA stream, which may still be writing the values.
+    results = (read(task) for task in tasks()) if _on_a_gpu(items) else mapper(read, tasks(), workers)
     with closing(results):
-        for index, picture in chain.from_iterable(results):
-            if not isinstance(picture, ItemError):
-                size = min(MAX_TASK, 1 + PIXELS_PER_TASK // (picture.shape[0] * picture.shape[1]))
-                yield index, picture
+        for index, loaded in chain.from_iterable(results):
+            if not isinstance(loaded, ItemError):
+                size = min(MAX_TASK, 1 + VALUES_PER_TASK // max(1, loaded.shape[0] * loaded.shape[1]))
+                yield index, loaded
             elif on_error is None:
-                raise picture
+                raise loaded
             else:
-                on_error(index, picture)
+                on_error(index, loaded)
+
+
+def _on_a_gpu(items: Sequence[Any]) -> bool:
+    if not torch.cuda.is_initialized():
+        return False
+    known = islice(items, 1) if isinstance(items, LazyItems) else items
+    return any((device := device_of(without_label(item))) and device.type == "cuda" for item in known)
 
 
 def _needs_processes(items: Sequence[Any], device: torch.device) -> bool:
     """Threads that share the GIL decode about 2,000 small files a second, which starves a GPU."""
-    files = len(items) >= MANY_FILES and all(isinstance(item, str | os.PathLike) for item in items)
-    return files and device.type == "cuda" and not multiprocessing.current_process().daemon
+    if device.type != "cuda" or len(items) < MANY_FILES or isinstance(items, LazyItems):
+        return False
+    return all(isinstance(item, SOURCES) for item in items) and not multiprocessing.current_process().daemon

@@ -1,32 +1,49 @@
-"""Collections of pictures: a folder, a CSV list or a single file."""
+"""Collections of pictures or descriptor files: a folder, a pattern, a CSV list, tar shards or one file."""
 
 from __future__ import annotations
 
-import csv
-import io
 import os
-from collections.abc import Iterable, Iterator
+import posixpath
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from gpuenc.io.images import SUFFIXES
+from gpuenc.errors import ItemError
+from gpuenc.io import array_files, images, lists, tars
+from gpuenc.io.descriptor_files import (
+    LAYOUTS,
+    UnclearArrayError,
+    list_groups,
+    read_header,
+    shared_sides,
+    spread,
+)
+from gpuenc.io.folders import is_litter, is_pattern, match, walk
+from gpuenc.io.items import DescriptorFile, Sides, Unreadable, file_of, suffix_of
+from gpuenc.parameters import check_choice
 
-_LIST_SUFFIXES = (".csv", ".tsv", ".txt")
-_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+_PICTURES, _TARS, _DESCRIPTORS = "pictures", "tars", "descriptor files"
+_KINDS = {_PICTURES: images.SUFFIXES, _TARS: tars.SUFFIXES, _DESCRIPTORS: array_files.SUFFIXES}
+_ITEM_SUFFIXES = (*images.SUFFIXES, *array_files.SUFFIXES)
+_SUFFIXES = (*_ITEM_SUFFIXES, *tars.SUFFIXES)
 
-# Column names, best first.
-_PATH_COLUMNS = ("path", "filepath", "imagepath", "file", "filename", "image")
-_LABEL_COLUMNS = ("label", "labels", "class", "category")
+_SIDECARS = 3  # pictures often come with masks, annotations or features, but rarely with more each
+_FEWEST_PEERS = 3  # of two files, either could be the odd one
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Items in the order of their ids.
+    """Items in the order of their ids, except that a tar's members keep the tar's order.
 
     Attributes:
         ids: POSIX paths, relative to the folder or to the list's folder.
-        items: what to encode: paths, or pictures in memory.
+        items: what to encode: paths, the classes of `gpuenc.io.items`, or pictures in memory.
         labels: class names, with "" for an item that has none.
         has_split: whether the list has a split column.
     """
@@ -44,95 +61,169 @@ class Dataset:
         ids, items, labels = ([part[i] for i in places] for part in (self.ids, self.items, self.labels))
         return replace(self, ids=ids, items=items, labels=labels)
 
+    def files(self) -> Iterator[str]:
+        """The paths of the files that hold the items."""
+        return (file for file, _ in groupby(map(file_of, self.items)))
 
-def read_dataset(path: str | os.PathLike[str]) -> Dataset:
-    """List the pictures that `path` stands for, without opening them."""
-    source = Path(path)
-    source.stat()  # a missing path is an error of its own, whatever its suffix
-    root, has_split = source.parent, False
-    if source.is_dir():
-        root = source
-        labels = {name: name.partition("/")[0] if "/" in name else "" for name in _walk(source)}
-    elif source.suffix.lower() in _LIST_SUFFIXES:
-        labels, has_split = _read_list(source)
-    elif source.suffix.lower() in SUFFIXES:
-        labels = {source.name: ""}
+    @property
+    def holds_descriptors(self) -> bool | None:
+        """Whether the items are descriptor files and not pictures; None if there is no item to tell by."""
+        sound = (item for item in self.items if not isinstance(item, Unreadable))
+        return next((isinstance(item, DescriptorFile) for item in sound), None)
+
+
+def read_dataset(
+    path: str | os.PathLike[str], *, key: str | None = None, layout: str | None = None
+) -> Dataset:
+    """List the pictures or descriptor files that `path` stands for, without loading them.
+
+    Args:
+        path: a folder, a pattern with wildcards or braces, a CSV list, a tar, an HDF5 file with a group
+            for each image, or one picture or descriptor file.
+        key: the name of the descriptors' array, for files that hold several.
+        layout: "rows" if a file's matrix is N × D, or "columns" if it is D × N. By default the shapes decide.
+            Where there are both pictures and descriptor files, `key` or `layout` chooses the latter.
+    """
+    if layout is not None:
+        check_choice("layout", layout, LAYOUTS)
+    source, asked = Path(path), key is not None or layout is not None
+    if source.suffix.lower() in lists.SUFFIXES and not source.is_dir():
+        data, kind = _listed(source)
     else:
-        raise ValueError(f"{source} is not a folder, a picture or a .csv list")
-    if not labels:
-        raise ValueError(f"there are no pictures in {source}")
+        data, kind = _found(source, key, asked)
+    if not data:
+        raise ValueError(f"there are no pictures or descriptor files in {source}")
+    if all(isinstance(item, Unreadable) for item in data.items):
+        raise ItemError(data.items[0].file, data.items[0].reason)
+    return _as_descriptor_files(data, key, layout) if kind == _DESCRIPTORS else data
+
+
+def _listed(source: Path) -> tuple[Dataset, str]:
+    """All that a list names is an item, so a file of the rarer kind is reported when it is read."""
+    labels, has_split = lists.read_list(source)
     ids = sorted(labels)
-    return Dataset(ids, [str(root / name) for name in ids], [labels[name] for name in ids], has_split)
+    stored = sum(name.lower().endswith(array_files.SUFFIXES) for name in ids)
+    data = Dataset(ids, _paths(source.parent, ids), [labels[name] for name in ids], has_split)
+    return data, _DESCRIPTORS if 2 * stored > len(ids) else _PICTURES
 
 
-def _walk(folder: Path, prefix: str = "", ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The ids of the pictures under `folder`. Links are followed, unless they lead in a circle."""
-    if (real := folder.resolve()) in ancestors:
-        return
-    for entry in list(os.scandir(folder)):
-        if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+def _found(source: Path, key: str | None, asked: bool) -> tuple[Dataset, str]:
+    alone = False
+    if source.is_dir():
+        root, names = source, walk(source, _SUFFIXES)
+    elif not source.exists() and is_pattern(str(source)):
+        root, names = match(source, _SUFFIXES)
+    else:
+        source.stat()  # a missing path is an error of its own, whatever its suffix
+        if not source.name.lower().endswith(_SUFFIXES):
+            raise ValueError(f"{source} is not a folder, a picture or descriptor file, a tar or a .csv list")
+        root, names, alone = source.parent, [source.name], True
+    names.sort()
+    data, kind = _of_one_kind(Dataset(names, _paths(root, names), _first_folders(names)), source, asked)
+    if kind == _TARS:
+        return _of_one_kind(_opened(data, map(_tar_members, data.items), alone), source, asked, in_tars=True)
+    if kind == _DESCRIPTORS and (groups := _hdf5_groups(data.items, key, alone)):
+        return _opened(data, groups, alone), kind
+    return data, kind
+
+
+def _paths(root: Path, names: list[str]) -> list[str]:
+    prefix = str(root / "_")[:-1]  # a Path for each name would take ten times as long
+    return [prefix + name for name in names]
+
+
+def _first_folders(names: Iterable[str]) -> list[str]:
+    return [sys.intern(name[: max(name.find("/"), 0)]) for name in names]
+
+
+def _of_one_kind(data: Dataset, source: Path, asked: bool, in_tars: bool = False) -> tuple[Dataset, str]:
+    """Leave out, with a warning, the files that only lie among the items."""
+    kinds = {kind: suffixes for kind, suffixes in _KINDS.items() if not (in_tars and kind == _TARS)}
+    counts = {kind: sum(name.lower().endswith(kinds[kind]) for name in data.ids) for kind in kinds}
+    weights = {_PICTURES: 0 if asked else _SIDECARS, _TARS: 1, _DESCRIPTORS: 1}
+    chosen = max(counts, key=lambda kind: (weights[kind] * counts[kind], counts[kind] > 0))
+    others = [kind for kind in kinds if kind != chosen and counts[kind]]
+    if not others:
+        return data, chosen
+    unused = tuple(suffix for kind in others for suffix in kinds[kind])
+    example = next(name for name in data.ids if name.lower().endswith(unused))
+    advice = "set --layout" if others == [_DESCRIPTORS] and chosen == _PICTURES else "give them alone"
+    warnings.warn(
+        f"{source}: the {chosen} are used, and not the {' and '.join(others)} among them, "
+        f"such as {example}; to use those, {advice}",
+        stacklevel=4,
+    )
+    return data.take(i for i, name in enumerate(data.ids) if not name.lower().endswith(unused)), chosen
+
+
+def _tar_members(path: str) -> Dataset:
+    def wanted(name: str) -> bool:
+        return name.lower().endswith(_ITEM_SUFFIXES) and not any(map(is_litter, name.split("/")))
+
+    contents = tars.list_tar(path, wanted)
+    names, items = list(contents.members), list(contents.members.values())
+    labels = [sys.intern(contents.label_of(name)) for name in names]
+    if contents.damage is None:
+        return Dataset(names, items, labels)
+    return Dataset([*names, ""], [*items, Unreadable(path, contents.damage)], [*labels, ""])
+
+
+def _hdf5_groups(paths: Sequence[str], key: str | None, alone: bool) -> list[Dataset] | None:
+    """The sets in each HDF5 file, provided that the first sound one has a group for each image."""
+    if not all(path.lower().endswith(array_files.HDF5_SUFFIXES) for path in paths):
+        return None
+    parts, known = [], False
+    for path in paths:
+        try:
+            groups = list_groups(path, key)
+        except ItemError as error:
+            parts.append(Dataset([""], [Unreadable(path, error.reason)], [""]))
             continue
-        if Path(entry).is_dir() if entry.is_symlink() else entry.is_dir():  # the second fails on a loop
-            yield from _walk(Path(entry), f"{prefix}{entry.name}/", (*ancestors, real))
-        elif entry.name.lower().endswith(SUFFIXES):
-            yield prefix + entry.name
+        if not known and len(groups) < (1 if alone else 2):
+            return None
+        known = True
+        items = [DescriptorFile(path, group) for group in groups] or [DescriptorFile(path)]
+        parts.append(Dataset(groups or [""], items, [""] * len(items)))
+    return parts
 
 
-def _read_list(source: Path) -> tuple[dict[str, str], bool]:
-    """The label of each id in a CSV file, and whether the file has a split column."""
-    try:
-        columns, rows = _table(source.read_text(encoding="utf-8-sig"))
-        labels = _labels_by_id(columns, rows, source.parent.resolve())
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{source} is not UTF-8 text; save it as 'CSV UTF-8'") from error
-    except (csv.Error, ValueError) as error:
-        raise ValueError(f"{source}: {error}") from error
-    if labels and not any((source.parent / name).exists() for name in labels):
-        raise ValueError(
-            f"{source}: none of the listed files exists, such as {source.parent / next(iter(labels))}; "
-            "paths start from the list's folder"
-        )
-    return labels, "split" in columns
+def _opened(archives: Dataset, contents: Iterable[Dataset], alone: bool) -> Dataset:
+    """Put the contents of tars or HDF5 files in their places. The inner id "" is the file as a whole."""
+    data, unpacked = Dataset([], [], []), {}
+    for archive, part in zip(archives.ids, contents, strict=True):
+        folder = archive[: archive.rfind("/") + 1]
+        for name, item in zip(part.ids, part.items, strict=True):
+            if name:
+                unpacked[len(data)] = sys.intern(folder + name[: name.rfind("/") + 1])
+            data.ids.append(archive if not name else name if alone else f"{archive}/{name}")
+            data.items.append(item)
+        data.labels.extend(part.labels)
+    if not any(data.labels):  # then the folders are classes, below any that `tar` put around them all
+        shared = posixpath.commonpath(list(set(unpacked.values())) or [""])
+        inner = (folder.removeprefix(shared).lstrip("/") for folder in unpacked.values())
+        for place, label in zip(unpacked, _first_folders(inner), strict=True):
+            data.labels[place] = label
+    return data
 
 
-def _table(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """The column names and the numbered rows below them. The header line settles the separator."""
-    lines = text.split("\n")
-    for start, line in enumerate(lines):
-        for separator in ",;\t":
-            header = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            columns = ["".join(filter(str.isalnum, cell.lower())) for cell in header]
-            if any(name in columns for name in _PATH_COLUMNS):
-                body = io.StringIO("\n".join(lines[start + 1 :]))
-                rows = csv.reader(body, delimiter=separator, skipinitialspace=True)
-                return columns, [(start + 1 + rows.line_num, [cell.strip() for cell in row]) for row in rows]
-    raise ValueError("no header row names a 'path' column; start the list with the line path,label")
+def _as_descriptor_files(data: Dataset, key: str | None, layout: str | None) -> Dataset:
+    """Give each item the options, and what a survey shows of its peers, so that any part reads the same."""
 
+    def described(item: Any, peers: dict[str, Sides]) -> Any:
+        if isinstance(item, Unreadable):
+            return item
+        source, group = (item.source, item.group) if isinstance(item, DescriptorFile) else (item, None)
+        return DescriptorFile(source, group, key, layout, peers.get(suffix_of(source), (None, None)))
 
-def _labels_by_id(columns: list[str], rows: list[tuple[int, list[str]]], root: Path) -> dict[str, str]:
-    labels: dict[str, str] = {}
-    path_column, label_column = _column(columns, _PATH_COLUMNS), _column(columns, _LABEL_COLUMNS)
-    for line, row in rows:
-        if not any(row):
-            continue
-        if any(row[len(columns) :]):
-            raise ValueError(f"line {line} has more cells than the header; quote text that holds a separator")
-        cells = dict(zip(columns, row, strict=False))
-        path, label = cells.get(path_column, ""), cells.get(label_column, "")
-        if "\n" in path + label:
-            raise ValueError(f"a path or label runs on to line {line}; is a closing quote missing?")
-        if not path:
-            raise ValueError(f"line {line} has no path")
-        name = Path(os.path.relpath(root / path.replace("\\", "/"), root)).as_posix()
-        if name in labels:
-            raise ValueError(f"line {line} lists {name} a second time")
-        labels[name] = label
-    return labels
-
-
-def _column(columns: list[str], names: tuple[str, ...]) -> str:
-    """The first of `names` that is a column, or else the usual one."""
-    name = next((name for name in names if name in columns), names[0])
-    if columns.count(name) > 1:
-        raise ValueError(f"two columns are named {name!r}")
-    return name
+    headers, unclear = defaultdict(list), []
+    for item in spread([item for item in data.items if not isinstance(item, Unreadable)]):
+        with suppress(ItemError):  # a damaged file is reported when its turn comes
+            try:
+                header = read_header(surveyed := described(item, {}))
+                headers[suffix_of(surveyed.source)].append(header)
+            except UnclearArrayError as error:
+                unclear.append(error)
+    if unclear and not headers:
+        raise unclear[0]
+    peers = {suffix: shared_sides(found) for suffix, found in headers.items() if len(found) >= _FEWEST_PEERS}
+    return replace(data, items=[described(item, peers) for item in data.items])

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from gpuenc.errors import ItemError
+from gpuenc.io.items import SOURCES, Source, name_of, open_source, system_reason
 from gpuenc.parameters import check_integer
 
 Size: TypeAlias = tuple[int, int]  # width and height, as Pillow orders them
@@ -66,12 +67,12 @@ def read_image(
 
 
 def as_picture(item: Any, *, max_side: int | None = None, grey: bool = False) -> np.ndarray:
-    """Like `read_image`, for a path, a PIL image or an array, and without rounding the result.
+    """Like `read_image`, for a path, a tar's member, a PIL image or an array, without rounding the result.
 
     Arrays are H×W, H×W×1, H×W×3, H×W×4, 1×H×W or 3×H×W, in uint8, uint16, bool or floats in [0, 1].
     Pixels that need no work keep their integer type; all others come back as float32 in [0, 1].
     """
-    if isinstance(item, str | os.PathLike):
+    if isinstance(item, SOURCES):
         return _render(*_decode(item, max_side), grey)
     pixels = _pixels_of(_loaded(item)) if isinstance(item, Image.Image) else _checked(np.asarray(item))
     return _render(pixels, _fitted(_size_of(pixels), max_side), grey)
@@ -88,24 +89,26 @@ def read_each(read: Callable[[Any, int], T], items: list[tuple[int, Any]]) -> li
     return results
 
 
-def read_file(path: str, index: int, *, folder: Path, max_side: int | None, grey: bool) -> np.ndarray:
+def read_file(path: Source, index: int, *, folder: Path, max_side: int | None, grey: bool) -> np.ndarray:
     """`as_picture` for `read_each`, in a worker process that must not wait for torch to load."""
     os.chdir(folder)  # the worker outlives the caller's changes of folder
     return as_picture(path, max_side=max_side, grey=grey)
 
 
-def _decode(path: str | os.PathLike[str], max_side: int | None) -> tuple[np.ndarray, Size]:
+def _decode(path: Source, max_side: int | None) -> tuple[np.ndarray, Size]:
     """A file's upright pixels, and the size to scale them to."""
     try:
         # Given a name, Pillow would map an uncompressed TIFF into memory, and scramble a rotated one.
-        with Path(path).open("rb") as file, Image.open(file, formats=FORMATS) as image:
+        with open_source(path) as file, Image.open(file, formats=FORMATS) as image:
             _check_size(image)
             width, height = _fitted(image.size, max_side)
             image.draft(None, (2 * width, 2 * height))  # a JPEG can be decoded at 1/2, 1/4 or 1/8 size
             pixels = _pixels_of(image)
             return pixels, (width, height) if _size_of(pixels) == image.size else (height, width)
+    except ItemError:
+        raise
     except Exception as error:  # Pillow's readers raise many types on damaged files
-        raise ItemError(os.fspath(path), _reason(error, Path(path))) from error
+        raise ItemError(name_of(path), _reason(error)) from error
 
 
 def _loaded(image: Image.Image) -> Image.Image:
@@ -125,14 +128,12 @@ def _check_size(image: Image.Image) -> None:
         raise Image.DecompressionBombError
 
 
-def _reason(error: Exception, path: Path | None = None) -> str:
+def _reason(error: Exception) -> str:
     if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
         return f"the picture has more than the limit of {MAX_PIXELS:,} pixels"
-    if path and isinstance(error, Image.UnidentifiedImageError):
-        return "not a picture in a supported format" if path.stat().st_size else "the file is empty"
-    if isinstance(error, OSError) and error.strerror:
-        return error.strerror.lower()
-    return f"the picture cannot be read: {error}"
+    if isinstance(error, Image.UnidentifiedImageError):
+        return "not a picture in a supported format"
+    return system_reason(error) or f"the picture cannot be read: {error}"
 
 
 def _pixels_of(image: Image.Image) -> np.ndarray:

@@ -10,6 +10,7 @@ from sklearn.pipeline import Pipeline
 from gpuenc.codebooks.pca import PCA
 from gpuenc.encoders.base import Encoder
 from gpuenc.features.base import LocalFeatures
+from gpuenc.features.stored import StoredFeatures
 from gpuenc.io.datasets import Dataset
 from gpuenc.io.vectors import write_vectors
 from gpuenc.jobs.monitor import Monitor
@@ -42,6 +43,7 @@ def encode_batches(
     screen until this is exhausted or closed.
     """
     encoder, *others = _parts(model)[0]
+    _check_kind(encoder, data)
     with monitor.stage(f"{verb} {len(data):,} images") as progress:
         on_error = monitor.skipper(data.ids)
         for places, vectors in encoder.transform_batches(data.items, on_error=on_error, progress=progress):
@@ -77,12 +79,28 @@ def _parts(model: Any) -> tuple[list[Any], Any]:
             steps = [_joined_steps(features, None, fitted), *others]
         case [LocalFeatures(append_xy=False) as features, PCA() as pca, Encoder() as fitted, *others]:
             steps = [_joined_steps(features, pca, fitted), *others]
+        case [Encoder() as fitted, *others]:
+            steps = [_joined_steps(StoredFeatures.for_model(fitted), None, fitted), *others]
+        case [PCA() as pca, Encoder() as fitted, *others]:
+            steps = [_joined_steps(StoredFeatures.for_model(pca), pca, fitted), *others]
         case [first, *_] if not hasattr(first, "transform_batches"):
             raise ValueError(
-                f"the model does not turn images into vectors: it starts with a {type(first).__name__}, "
-                "not with an ImageEncoder, or with features and an encoder"
+                "the model does not turn images or descriptors into vectors: it starts with a "
+                f"{type(first).__name__}, not with an ImageEncoder, or with features, a PCA and an encoder, "
+                "of which the first two are optional"
             )
     return (steps[:-1], steps[-1]) if hasattr(steps[-1], "decision_function") else (steps, None)
+
+
+def _check_kind(encoder: Any, data: Dataset) -> None:
+    first = getattr(encoder, "parts_", [encoder])[0]
+    stored = isinstance(getattr(first, "features_", None), StoredFeatures)
+    if data.holds_descriptors not in (None, stored):
+        takes, given = ("descriptor files", "pictures") if stored else ("pictures", "descriptor files")
+        raise ValueError(
+            f"the model takes {takes}, but the items are {given}, such as {data.ids[0]}; "
+            f"`gpuenc fit` on {given} gives a model for them"
+        )
 
 
 def _joined_steps(features: LocalFeatures, pca: PCA | None, fitted: Encoder) -> ImageEncoder:

@@ -1,16 +1,25 @@
 """Checks of a data set's classes, and its splits. None of this opens a picture."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
 from gpuenc.io.datasets import Dataset
+from gpuenc.io.items import Unreadable
 from gpuenc.jobs.monitor import Monitor
 
 MAX_DEFAULT_TRAIN_PER_CLASS = 100
 _SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation"}
 _NAMES_SHOWN = 10
+
+
+def without_damage(data: Dataset, monitor: Monitor) -> Dataset:
+    """Report what the listing found broken. A sample would miss it, and it has no label to go by."""
+    broken = {place for place, item in enumerate(data.items) if isinstance(item, Unreadable)}
+    for place in sorted(broken):
+        monitor.skip(data.ids[place], data.items[place].reason)
+    return data.take(place for place in range(len(data)) if place not in broken) if broken else data
 
 
 def labelled(data: Dataset, monitor: Monitor) -> Dataset:
@@ -57,10 +66,12 @@ def training_size(data: Dataset, asked: int | None, monitor: Monitor) -> int:
 
 def random_split(data: Dataset, train_per_class: int, seed: int) -> tuple[Dataset, Dataset]:
     """Draw the training images of each class. All others are for testing."""
-    generator, labels = np.random.default_rng(seed), np.array(data.labels)
+    generator, members = np.random.default_rng(seed), defaultdict(list)
+    for place, label in enumerate(data.labels):
+        members[label].append(place)
     in_training = np.zeros(len(data), bool)
-    for name in np.unique(labels):
-        in_training[generator.choice(np.flatnonzero(labels == name), train_per_class, replace=False)] = True
+    for name in sorted(members):
+        in_training[generator.choice(members[name], train_per_class, replace=False)] = True
     return data.take(np.flatnonzero(in_training)), data.take(np.flatnonzero(~in_training))
 
 

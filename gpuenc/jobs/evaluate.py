@@ -9,9 +9,10 @@ from typing import Any
 
 from gpuenc.io.datasets import Dataset
 from gpuenc.jobs.apply import predict
-from gpuenc.jobs.classes import labelled, random_split, training_size
+from gpuenc.jobs.classes import labelled, random_split, training_size, without_damage
 from gpuenc.jobs.fit import fit_classifier
 from gpuenc.jobs.monitor import Monitor
+from gpuenc.jobs.stored import adapted
 from gpuenc.recipes.recipe import Recipe
 
 
@@ -42,7 +43,8 @@ def evaluate(
             raise ValueError(f"recipe {recipe.name} has no [classifier] to evaluate")
     if data.has_split:
         monitor.warn("the list's split column is not used: random splits are drawn from all listed images")
-    data = labelled(data, monitor)
+    data = labelled(without_damage(data, monitor), monitor)
+    recipes = [adapted(recipe, data, monitor) for recipe in recipes]
     train_per_class = training_size(data, train_per_class, monitor)
     monitor.say(
         f"{len(data):,} images in {len(set(data.labels))} classes; {train_per_class} of each to train"

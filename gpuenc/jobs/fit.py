@@ -8,8 +8,9 @@ from sklearn.pipeline import make_pipeline
 
 from gpuenc.codebooks.pca import PCA
 from gpuenc.io.datasets import Dataset
-from gpuenc.jobs.classes import classes_under, labelled
+from gpuenc.jobs.classes import classes_under, labelled, without_damage
 from gpuenc.jobs.monitor import Monitor
+from gpuenc.jobs.stored import adapted
 from gpuenc.recipes.recipe import Recipe
 from gpuenc.sampling import choose
 
@@ -18,6 +19,8 @@ VECTORS_TO_REDUCE = 4096  # without labels, a PCA of the vectors is fitted on at
 
 def fit(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
     """Fit the encoder, and also the classifier where `data` has labels and the recipe has one."""
+    data = without_damage(data, monitor)
+    recipe = adapted(recipe, data, monitor)
     if data.has_split:
         monitor.warn("the list's split column is not used: every listed image is for training")
     if recipe.classifier is not None and not any(data.labels):

@@ -1,0 +1,81 @@
+"""Finding files under a folder, or by a pattern."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from itertools import islice, takewhile
+from pathlib import Path
+
+MAX_BRACE_NAMES = 1_000_000
+
+_SYSTEM_FOLDERS = frozenset(("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"))
+_BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}|\{([^{}]*,[^{}]*)\}")
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or folder is hidden, or was left by an operating system."""
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
+def walk(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
+    """The paths from `folder` of the files with these suffixes. Links are followed, except in circles."""
+    names: list[str] = []
+    waiting: list[tuple[str, tuple[str, ...]]] = [("", (os.path.realpath(folder),))]
+    while waiting:
+        prefix, ancestors = waiting.pop()
+        with os.scandir(f"{folder}/{prefix}") as listing:
+            entries = {entry.name: entry for entry in listing if not is_litter(entry.name)}
+        for name, entry in entries.items():
+            linked = entry.is_symlink()
+            if Path(entry).is_dir() if linked else entry.is_dir():  # the second fails on a loop
+                real = os.path.realpath(entry) if linked else f"{ancestors[-1]}{os.sep}{name}"
+                if real not in ancestors:
+                    waiting.append((f"{prefix}{name}/", (*ancestors, real)))
+            elif name.lower().endswith(suffixes) and not _is_output(name, entries):
+                names.append(prefix + name)
+    return names
+
+
+def _is_output(name: str, neighbours: dict[str, os.DirEntry[str]]) -> bool:
+    """Vectors that `gpuenc encode` wrote are not descriptors."""
+    return name.endswith(".npy") and f"{name[:-4]}.ids.json" in neighbours
+
+
+def is_pattern(text: str) -> bool:
+    return bool(_WILDCARD.search(text) or _BRACES.search(text))
+
+
+def match(pattern: Path, suffixes: tuple[str, ...]) -> tuple[Path, list[str]]:
+    """The folder where a pattern starts, and the paths from it of the files that the pattern stands for.
+
+    A name that braces spell out is kept even if there is no such file, so that it is reported.
+    """
+    root = Path(*takewhile(lambda part: not is_pattern(part), pattern.parts))
+    spelled = list(islice(_expand(pattern.relative_to(root).as_posix()), MAX_BRACE_NAMES + 1))
+    if len(spelled) > MAX_BRACE_NAMES:
+        raise ValueError(f"the braces in {pattern} stand for more than {MAX_BRACE_NAMES:,} names")
+    names: set[str] = set()
+    for text in spelled:
+        # Unlike Path.glob, this leaves out hidden files.
+        found = glob.iglob(text, root_dir=root, recursive=True) if _WILDCARD.search(text) else [text]  # noqa: PTH207
+        for name in (name.replace(os.sep, "/").rstrip("/") for name in found):
+            if not _SYSTEM_FOLDERS.isdisjoint(name.split("/")):
+                continue
+            if name.lower().endswith(suffixes):
+                names.add(name)
+            elif (root / name).is_dir():
+                names.update(f"{name}/{inner}" for inner in walk(root / name, suffixes))
+    return root, list(names)
+
+
+def _expand(text: str) -> Iterator[str]:
+    """Spell out `{008..011}` and `{a,b}`, as a shell does."""
+    if (braces := _BRACES.search(text)) is None:
+        yield text
+        return
+    first, last, words = braces.groups()
+    numbers = range(0) if words else range(int(first), int(last) + 1)
+    for choice in words.split(",") if words else (str(number).zfill(len(first)) for number in numbers):
+        yield from _expand(text[: braces.start()] + choice + text[braces.end() :])
