@@ -1,3 +1,6 @@
+import threading
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +11,10 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 
 import gpuenc as ge
+from gpuenc.chunks import within_free_memory
 from gpuenc.errors import ItemError, SmallImageWarning
 from tests import references
+from tests.fixtures.pictures import write_classes
 from tests.references import SAME, distance, unit
 
 PYRAMID = [(1, 1), (2, 2), (3, 1)]
@@ -177,3 +182,120 @@ def test_grid_search_tells_stripes_apart(unfitted, rng, features):
 def test_bad_settings_are_named_before_any_file_is_read(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         ge.ImageEncoder(**settings).fit(["missing.jpg"])
+
+
+def test_fit_fits_its_copy_of_the_features(unfitted, images, monkeypatch):
+    monkeypatch.setattr(ge.DenseSIFT, "fit", lambda self, X=None: setattr(self, "seen_", True))
+    unfitted.set_params(features=ge.DenseSIFT()).fit(images)
+    assert (unfitted.features_.seen_, hasattr(unfitted.features, "seen_")) == (True, False)
+
+
+@pytest.mark.parametrize(("count", "rows", "read"), [(300, 9, 10), (3000, 9, 30), (3000, 1, 50)])
+def test_fit_reads_more_of_a_larger_collection_or_of_smaller_sets(monkeypatch, count, rows, read):
+    samples = []
+    monkeypatch.setattr("gpuenc.pipeline.SAMPLED_IMAGES", 10)
+    monkeypatch.setattr(ge.FisherVector, "fit", lambda encoder, sets: samples.append(sets.values[:, 0]))
+    sets = [np.full((rows, 2), index) for index in range(count)]
+    ge.ImageEncoder(ge.StoredFeatures(), n_samples=50, random_state=0).fit(sets)
+    assert (len(samples[0]), len(samples[0].unique())) == (50, read)
+    assert samples[0].max() - samples[0].min() > count / 2
+
+
+def test_stored_sets_stream_in_batches_sized_by_their_rows(rng, device, monkeypatch):
+    matrices = [rng.normal(size=(rows, 6)).astype("f") for rows in (5, 0, 5, 900, 5, 5)]
+    sets = ge.Descriptors.from_list(matrices, [rng.random((len(x), 2)) for x in matrices])
+    encoder = ge.ImageEncoder(
+        ge.StoredFeatures(append_xy=True), pca=3, encoder=ge.VLAD(2, pyramid=PYRAMID), device=device
+    ).fit(sets)
+    monkeypatch.setattr("gpuenc.pipeline.batch_budget", lambda device: 10_000)
+    with pytest.warns(SmallImageWarning, match="item 1$"):
+        indices, batches = zip(*encoder.transform_batches(sets), strict=True)
+    assert [batch.tolist() for batch in indices] == [[0, 1, 2], [3], [4, 5]]
+    assert (
+        distance(np.vstack(batches), encoder.encoder_.transform(encoder.pca_.transform(sets).with_xy()))
+        < SAME
+    )
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    """A GPU with room for `pixels`, and the numbers of pictures in the batches that were too much for it."""
+    state, describe = SimpleNamespace(pixels=np.inf, refused=[]), ge.DenseSIFT.describe
+
+    def limited(self, pixels, sizes):
+        if len(pixels) > state.pixels:
+            state.refused.append(len(sizes))
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return describe(self, pixels, sizes)
+
+    monkeypatch.setattr(ge.DenseSIFT, "describe", limited)
+    return state
+
+
+def test_running_out_of_memory_halves_the_batch_for_good(unfitted, grey, memory, monkeypatch):
+    images = [grey[y : y + 40, 300:340] for y in range(0, 320, 10)]
+    expected = unfitted.set_params(max_side=None).fit_transform(images)
+    monkeypatch.setattr("gpuenc.pipeline.batch_budget", lambda _: 8.5 * ge.DenseSIFT().footprint(40, 40))
+    memory.pixels = 3 * 40 * 40
+    unfitted.fit(images)
+    assert memory.refused == [8, 4]
+    assert distance(unfitted.transform(images), expected) < SAME
+
+
+def test_a_lone_item_that_does_not_fit_is_named(unfitted, images, grey, memory):
+    expected, failures = unfitted.fit_transform(images), []
+    memory.pixels, items = 10_000, [*images[:4], grey[:200, :200], *images[4:]]
+    with pytest.raises(ItemError, match="item 4: it does not fit"):
+        unfitted.transform(items)
+    assert (
+        distance(unfitted.transform(items, on_error=lambda index, _: failures.append(index)), expected) < SAME
+    )
+    memory.pixels = 0  # the GPU is at fault, so nothing may be skipped
+    with pytest.raises(ItemError, match="item 0: it does not fit"):
+        unfitted.transform(items, on_error=lambda index, _: failures.append(index))
+    assert failures == [4]
+
+
+@pytest.mark.parametrize(("free", "expected"), [(2**36, 2**30), (2**31, 2**29), (0, 2**28)])
+def test_batches_shrink_to_the_free_memory(monkeypatch, free, expected):
+    for name, value in {
+        "mem_get_info": (free, 2**37),
+        "memory_reserved": 2**32,
+        "memory_allocated": 2**31,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value)
+    assert within_free_memory(2**30, torch.device("cuda")) == expected
+
+
+@pytest.mark.parametrize("to_tensor", [False, True])
+def test_an_image_folder_gives_the_vectors_of_its_files(unfitted, tmp_path, to_tensor):
+    from torchvision import datasets, transforms
+
+    write_classes(tmp_path, 2)
+    (tmp_path / "slanted/1.png").write_bytes(b"")
+    folder = datasets.ImageFolder(tmp_path, transforms.ToTensor() if to_tensor else None)
+    paths, failures = [path for path, _ in folder.samples if not path.endswith("slanted/1.png")], []
+    vectors = unfitted.fit_transform(folder, on_error=lambda index, _: failures.append(index))
+    assert failures == [3]
+    assert distance(vectors, unfitted.transform(paths)) < SAME
+    first = ge.DenseSIFT().transform(torch.utils.data.Subset(folder, [0, 1]))
+    assert distance(first.values, ge.DenseSIFT().transform(paths[:2]).values) < SAME
+
+
+def test_a_map_style_data_set_is_read_on_demand_in_the_callers_thread(unfitted, images, monkeypatch):
+    fetched = []
+
+    class Pairs:
+        def __len__(self):
+            return 1_000_000
+
+        def __getitem__(self, index):
+            fetched.append(threading.get_ident())
+            return images[index % 10], "label"
+
+    monkeypatch.setattr("gpuenc.pipeline.batch_budget", lambda device: 1)
+    unfitted.set_params(n_samples=50).fit(Pairs())
+    _, vectors = next(unfitted.transform_batches(Pairs()))
+    assert distance(vectors, unfitted.transform(images[:1])) < SAME
+    assert len(fetched) < 400 * torch.get_num_threads()
+    assert set(fetched) == {threading.get_ident()}

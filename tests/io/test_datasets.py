@@ -1,3 +1,5 @@
+import random
+import warnings
 from pathlib import Path
 
 import pytest
@@ -97,3 +99,68 @@ def test_an_unclear_list_is_refused_with_its_cause(tmp_path, text, message):
 def test_a_link_to_itself_is_an_item_to_report(tmp_path):
     (tmp_path / "loop.jpg").symlink_to("loop.jpg")
     assert read_dataset(tmp_path).ids == ["loop.jpg"]
+
+
+def test_listed_paths_may_leave_the_lists_folder(tmp_path):
+    touch(tmp_path, "lists/near.jpg", "far/1.jpg", "far/2.jpg")
+    (tmp_path / "lists/a.csv").write_text(
+        f"path\n../far//1.jpg\n{tmp_path}/far/2.jpg\n../lists/x/../near.jpg"
+    )
+    data = read_dataset(tmp_path / "lists/a.csv")
+    assert data.ids == ["../far/1.jpg", "../far/2.jpg", "near.jpg"]
+    assert all(Path(item).exists() for item in data.items)
+
+
+def test_a_mutated_list_is_refused_or_keeps_its_untouched_rows(tmp_path):
+    rows = {f"{label}/{number}.jpg": label for label in ("cat", "dog") for number in range(4)}
+    touch(tmp_path, *rows)
+    clean = [b"path,label\n", *(f"{path},{label}\n".encode() for path, label in rows.items())]
+    rng, read = random.Random(0), 0
+    for _ in range(600):
+        lines, hit = list(clean), rng.randrange(len(clean))
+        place, removed = rng.randrange(len(lines[hit]) - 1), rng.randrange(2)
+        inserted = rng.choice([b"", rng.randbytes(1), *(bytes([byte]) for byte in b',;\t"\n\r\0/\\. ')])
+        lines[hit] = lines[hit][:place] + inserted + lines[hit][place + removed :]
+        try:
+            data = read_list(tmp_path, b"".join(lines))
+        except ValueError as error:
+            assert "list.csv" in str(error)  # noqa: PT017 (either outcome is allowed)
+            continue
+        read += 1
+        found = dict(zip(data.ids, data.labels, strict=True))
+        for line, (path, label) in enumerate(rows.items(), 1):
+            assert line == hit or found[path] == label or (hit == 0 and not any(data.labels))
+    assert 100 < read < 600
+
+
+def test_a_pattern_stands_for_files_and_folders_below_its_start(tmp_path):
+    touch(tmp_path, "cat/1.jpg", "cat/.2.jpg", "cow/deep/3.png", "dog/4.jpg", "[old]/5.jpg", "__MACOSX/6.jpg")
+    assert read_dataset(tmp_path / "*/*.jpg").ids == ["[old]/5.jpg", "cat/1.jpg", "dog/4.jpg"]
+    assert (
+        read_dataset(tmp_path / "c*").labels == read_dataset(tmp_path / "{cat,cow}").labels == ["cat", "cow"]
+    )
+    assert read_dataset(tmp_path / "[old]").ids == ["5.jpg"]
+    with pytest.raises(ValueError, match="no pictures"):
+        read_dataset(tmp_path / "*.tar")
+
+
+def test_braces_have_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpuenc.io.folders.MAX_BRACE_NAMES", 10)
+    with pytest.raises(ValueError, match="more than 10 names"):
+        read_dataset(tmp_path / "{0..99999999999}.tar")
+
+
+def test_a_mixed_folder_gives_one_kind_and_names_the_other(tmp_path):
+    touch(tmp_path, "1.jpg", "vectors.npy", "vectors.ids.json")
+    with warnings.catch_warnings(action="error"):
+        assert read_dataset(tmp_path).ids == ["1.jpg"]
+    touch(tmp_path, "1.npy", "1.mat")
+    with pytest.warns(
+        UserWarning, match=r"the pictures are used.* such as 1\.mat; to use those, set --layout"
+    ):
+        assert read_dataset(tmp_path).items == [str(tmp_path / "1.jpg")]
+    with pytest.warns(UserWarning, match="the descriptor files are used"):
+        assert read_dataset(tmp_path, layout="rows").ids == ["1.mat", "1.npy"]
+    touch(tmp_path, "2.npy", "3.npy")
+    with pytest.warns(UserWarning, match=r"the descriptor files are used.* such as 1\.jpg"):
+        assert read_dataset(tmp_path).holds_descriptors
