@@ -167,7 +167,7 @@ class ImageEncoder(TransformerMixin, Estimator):
         limit = within_free_memory(batch_budget(device), device)
         work: Halving[Numbered, T] = Halving(
             lambda batch: finish(features.describe_batch(batch, device)),
-            lambda pair: 1 + features.footprint(*pair[1].shape[:2]) + reserve,
+            lambda pair: max(1, features.footprint(*pair[1].shape[:2]) + reserve),
             limit,
         )
         needs_positions = features.append_xy or encoder.regions.cells > 1

@@ -43,7 +43,7 @@ def vlad(sets):
 def test_fit_and_predict_say_what_the_recipe_gave_up(run, sets):
     status, _, err = run("fit", "sets", "-o", "m", *FEW_WORDS)
     assert status == 0
-    for change in ("features are not used", "the pyramid left out", f"keeps {WIDTH} components, not 80"):
+    for change in ("features are not used", "without the pyramid", f"keeps {WIDTH} components, not 80"):
         assert change in err
     labels = [name.partition("/")[0] for name in sets]
     assert [(row["id"], row["label"]) for row in rows(run("predict", "m", "sets").out)] == list(

@@ -14,6 +14,7 @@ import gpuenc as ge
 from gpuenc.chunks import within_free_memory
 from gpuenc.errors import ItemError, SmallImageWarning
 from tests import references
+from tests.fixtures.descriptors import write_tar
 from tests.fixtures.pictures import write_classes
 from tests.references import SAME, distance, unit
 
@@ -155,6 +156,14 @@ def test_files_decoded_in_processes_give_the_same_vectors(unfitted, images, tmp_
     )
     assert failures == ["missing.png"]
     assert distance(vectors, expected) < SAME
+
+
+def test_tar_members_are_decoded_in_processes_too(unfitted, images, tmp_path, monkeypatch):
+    Image.fromarray(images[5]).save(path := tmp_path / "a.png")
+    items = ge.read_dataset(write_tar(tmp_path / "a.tar", [("a.png", path.read_bytes())])).items
+    expected = unfitted.fit(images).transform(images[5:6])
+    monkeypatch.setattr("gpuenc.features.reader._needs_processes", lambda *_: True)
+    assert distance(unfitted.transform(items), expected) < SAME
 
 
 def test_a_seed_gives_the_same_bytes_and_parameters_stay_unfitted(unfitted, images, tmp_path):

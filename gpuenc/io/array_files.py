@@ -120,7 +120,9 @@ def _matlab(file: BinaryIO, stack: ExitStack) -> Arrays:
     from scipy.io import matlab
 
     def load(name: str) -> np.ndarray:
-        return matlab.loadmat(file, variable_names=[name])[name]
+        if np.iscomplexobj(array := matlab.loadmat(file, variable_names=[name])[name]):
+            raise ValueError(f"{name} holds complex numbers")  # its header calls it "double"
+        return array
 
     if matlab.matfile_version(file)[0] < 2:
         return {

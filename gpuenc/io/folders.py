@@ -40,7 +40,8 @@ def walk(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
 
 def _is_output(name: str, neighbours: dict[str, os.DirEntry[str]]) -> bool:
     """Vectors that `gpuenc encode` wrote are not descriptors."""
-    return name.endswith(".npy") and f"{name[:-4]}.ids.json" in neighbours
+    is_shard = name.startswith("shard-") and "manifest.json" in neighbours
+    return name.endswith(".npy") and (is_shard or f"{name[:-4]}.ids.json" in neighbours)
 
 
 def is_pattern(text: str) -> bool:

@@ -26,7 +26,7 @@ def read_list(source: Path) -> tuple[dict[str, str], bool]:
     except (csv.Error, ValueError) as error:
         raise ValueError(f"{source}: {error}") from error
     folder = source.parent
-    if labels and not any(os.access(f"{folder}/{name}", os.F_OK) for name in labels):
+    if labels and not any(os.path.exists(f"{folder}/{name}") for name in labels):  # noqa: PTH110 (speed)
         raise ValueError(
             f"{source}: none of the listed files exists, such as {folder / next(iter(labels))}; "
             "paths start from the list's folder"

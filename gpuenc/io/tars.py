@@ -1,8 +1,10 @@
 """The contents of tar shards, as WebDataset names them."""
 
+import os
 import posixpath
+import re
 import tarfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -12,6 +14,9 @@ _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 SUFFIXES = (".tar", *_COMPRESSED)
 
 _MAX_LABEL = 1024  # bytes
+_BLOCK = tarfile.BLOCKSIZE
+_END_MARK = bytes(2 * _BLOCK)
+_ONLY_TIMES = re.compile(rb"(\d+ [acm]time=[\d.]+\n)+\0+")  # WebDataset gives every file such a pax header
 
 
 class Contents(NamedTuple):
@@ -47,24 +52,52 @@ def list_tar(path: str, wanted: Callable[[str], bool]) -> Contents:
 
 
 def _scan(file: IO[bytes], path: str, wanted: Callable[[str], bool], contents: Contents) -> None:
-    with tarfile.open(fileobj=file, mode="r:") as tar:
-        while entry := tar.next():
-            tar.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
-            if entry.size < 0:  # older Pythons would go back, and round for ever
-                raise tarfile.ReadError
-            name, plain = posixpath.normpath(entry.name).lstrip("/"), entry.isreg() and not entry.issparse()
-            if plain and name.lower().endswith(".cls") and entry.size <= _MAX_LABEL:
-                file.seek(entry.offset_data)
-                if len(label := file.read(entry.size)) == entry.size:
-                    contents.labels[name[:-4]] = label.decode("utf-8-sig", "backslashreplace").strip()
-            elif wanted(name) and not entry.isdir():
-                contents.members.pop(name, None)  # as on unpacking, a later copy replaces an earlier one
-                contents.members[name] = (
-                    Member(path, name, entry.offset_data, entry.size)
-                    if plain
-                    else Unreadable(path, f"{name} is a link or a sparse file in the tar")
-                )
-        # tarfile also stops quietly at a broken or missing header.
-        file.seek(tar.offset)
-        if file.read(2 * tarfile.BLOCKSIZE) != bytes(2 * tarfile.BLOCKSIZE):
-            raise tarfile.ReadError
+    for stored_name, offset, size, plain in _entries(file):
+        name = posixpath.normpath(stored_name).lstrip("/")
+        if plain and name.lower().endswith(".cls") and size <= _MAX_LABEL:
+            file.seek(offset)
+            if len(label := file.read(size)) == size:
+                contents.labels[name[:-4]] = label.decode("utf-8-sig", "backslashreplace").strip()
+        elif wanted(name):
+            contents.members.pop(name, None)  # as on unpacking, a later copy replaces an earlier one
+            contents.members[name] = (
+                Member(path, name, offset, size)
+                if plain
+                else Unreadable(path, f"{name} is a link or a sparse file in the tar")
+            )
+
+
+def _entries(file: IO[bytes]) -> Iterator[tuple[str, int, int, bool]]:
+    """Each file's name, offset and size, and whether its bytes lie there as they are.
+
+    tarfile is slow, so it gets only the headers that are not of the commonest kind. It also stops quietly
+    at a broken or missing one, whereas here only the end mark ends a tar.
+    """
+    offset = file.seek(0)
+    while not (blocks := file.read(3 * _BLOCK)).startswith(_END_MARK):
+        timed = blocks[156:157] == tarfile.XHDTYPE and _ONLY_TIMES.fullmatch(blocks, _BLOCK, 2 * _BLOCK)
+        start = 2 * _BLOCK if timed else 0
+        if _is_ordinary(header := blocks[start : start + _BLOCK]):
+            data, size = offset + start + _BLOCK, int(header[124:135], 8)
+            yield os.fsdecode(header[:100].partition(b"\0")[0]), data, size, True
+            offset = data + size + -size % _BLOCK
+        else:
+            file.seek(offset)
+            with tarfile.open(fileobj=file, mode="r:") as tar:
+                if (entry := tar.next()) is None or entry.size < 0 or tar.offset <= offset:
+                    raise tarfile.ReadError
+                offset = tar.offset
+            if not entry.isdir():
+                yield entry.name, entry.offset_data, entry.size, entry.isreg() and not entry.issparse()
+        file.seek(offset)
+
+
+def _is_ordinary(header: bytes) -> bool:
+    """Whether this is the sound header of a regular file, with its whole name and an octal size."""
+    checksum = sum(header) - sum(header[148:156]) + 8 * ord(" ")
+    return (
+        len(header) == _BLOCK
+        and header[148:157] == b"%06o\0 " % checksum + tarfile.REGTYPE
+        and header[124:135].isdigit()
+        and header[345] == 0  # no prefix to the name
+    )

@@ -21,28 +21,58 @@ def adapted(recipe: Recipe, data: Dataset, monitor: Monitor) -> Recipe:
     headers = survey(data.items)
     width = common_width(headers)
     placed = all(header.has_positions for header in headers if 0 not in header.shape)
-    encoder, *others = map(clone, getattr(recipe.encoder, "parts", [recipe.encoder]))
-    changes = []
-    if not isinstance(encoder.features, StoredFeatures):
-        changes.append("its features are not used, since the items are descriptor files")
-    if others:
-        changes.append("only its first part is used, since there is one set of descriptors for each image")
-    append_xy = getattr(encoder.features, "append_xy", False)
-    if not placed and (dropped := _drop_pyramid(encoder.encoder) + ["append_xy"] * append_xy):
-        changes.append(f"{' and '.join(dropped)} left out: not every file has {POSITIONS_HELP}")
-    encoder.set_params(features=StoredFeatures(append_xy=append_xy and placed), max_side=None)
-    setting = "pca__n_components" if isinstance(encoder.pca, PCA) else "pca"
-    if (components := encoder.get_params()[setting] or 0) > width:
-        encoder.set_params(**{setting: width})
-        changes.append(f"the PCA keeps {width} components, not {components}: the descriptors have no more")
-    for change in changes:
+    first, *others = map(clone, getattr(recipe.encoder, "parts", [recipe.encoder]))
+    changes = [
+        others and "only its first part is used: each image has one set of descriptors",
+        _read_files(first),
+        _drop_scales(first),
+        not placed and _drop_positions(first),
+        _narrow_pca(first, width),
+    ]
+    for change in filter(None, changes):
         monitor.warn(f"recipe {recipe.name}: {change}")
-    settings = {name: recipe.settings[name] for name in ("reduce", "classifier") if name in recipe.settings}
-    return replace(recipe, encoder=encoder, settings=schema.describe(encoder, {}) | settings)
+    later_steps = {
+        name: recipe.settings[name] for name in ("reduce", "classifier") if name in recipe.settings
+    }
+    return replace(recipe, encoder=first, settings=schema.describe(first, {}) | later_steps)
 
 
-def _drop_pyramid(encoder: Any) -> list[str]:
-    if encoder is None or encoder.regions.cells == 1:
-        return []
-    encoder.set_params(pyramid=None, **({"levels": 0} if "levels" in encoder.get_params() else {}))
-    return ["the pyramid"]
+# Each of these alters an ImageEncoder where that is needed, and then says what it did.
+
+
+def _read_files(model: Any) -> str | None:
+    features, model.max_side = model.features, None
+    if isinstance(features, StoredFeatures):
+        return None
+    model.features = StoredFeatures(append_xy=getattr(features, "append_xy", False))
+    return "its features are not used: the items are descriptor files"
+
+
+def _drop_scales(model: Any) -> str | None:
+    """An encoder that applies another one to each scale gives way to that one."""
+    outer = model.encoder
+    if not hasattr(outer, "encoder"):
+        return None
+    model.set_params(encoder=outer.encoder, pca=model.pca or getattr(outer, "pca", None))
+    if hasattr(model.encoder, "improved"):
+        model.encoder.improved = True  # the outer encoder did the normalising
+    return f"{type(outer).__name__} is left out, and its encoder takes all rows: the files give no scales"
+
+
+def _drop_positions(model: Any) -> str | None:
+    dropped = ["append_xy"] if model.features.append_xy else []
+    model.features.append_xy = False
+    if (encoder := model.encoder) is not None and encoder.regions.cells > 1:
+        encoder.set_params(pyramid=None, **({"levels": 0} if hasattr(encoder, "levels") else {}))
+        dropped.append("the pyramid")
+    return (
+        f"it runs without {' and '.join(dropped)}: not every file has {POSITIONS_HELP}" if dropped else None
+    )
+
+
+def _narrow_pca(model: Any, width: int) -> str | None:
+    setting = "pca__n_components" if isinstance(model.pca, PCA) else "pca"
+    if (components := model.get_params()[setting] or 0) <= width:
+        return None
+    model.set_params(**{setting: width})
+    return f"the PCA keeps {width} components, not {components}: the descriptors have no more"

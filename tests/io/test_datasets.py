@@ -151,7 +151,7 @@ def test_braces_have_a_limit(tmp_path, monkeypatch):
 
 
 def test_a_mixed_folder_gives_one_kind_and_names_the_other(tmp_path):
-    touch(tmp_path, "1.jpg", "vectors.npy", "vectors.ids.json")
+    touch(tmp_path, "1.jpg", "vectors.npy", "vectors.ids.json", "v/shard-000000.npy", "v/manifest.json")
     with warnings.catch_warnings(action="error"):
         assert read_dataset(tmp_path).ids == ["1.jpg"]
     touch(tmp_path, "1.npy", "1.mat")

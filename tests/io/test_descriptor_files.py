@@ -62,6 +62,12 @@ def test_vecs_rows_of_other_lengths_are_refused(tmp_path):
         rows_of(tmp_path / "a.fvecs", 2)
 
 
+def test_complex_numbers_are_refused(tmp_path):
+    scipy.io.savemat(tmp_path / "a.mat", {"d": SET * 1j})
+    with pytest.raises(ItemError, match="complex"):
+        rows_of(tmp_path / "a.mat")
+
+
 class Trap:
     def __reduce__(self):
         return os.mkdir, ("sprung",)
@@ -119,6 +125,7 @@ def test_several_arrays_need_a_key(tmp_path):
     assert_array_equal(read_all(tmp_path, key="surf", layout="rows")[0], SET + 1)
 
 
+@pytest.mark.filterwarnings("ignore::gpuenc.errors.SmallImageWarning")
 @pytest.mark.parametrize("suffix", ["npy", "mat"])
 @pytest.mark.parametrize("turned", [False, True])
 @pytest.mark.parametrize("lengths", [(3, 20), (3, 8, 20, 0), (2, 3, 4, 8)])

@@ -46,6 +46,16 @@ def test_a_key_in_several_shards_gives_several_items(tmp_path, pattern):
     assert [item.file for item in data.items] == sorted(map(str, tmp_path.iterdir()))
 
 
+@pytest.mark.parametrize("format", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT])
+def test_the_listing_agrees_with_tarfile(tmp_path, rng, format):
+    names = [f"{'d' * length}/é{length}{'x' * (length % 50)}.png" for length in range(1, 150, 7)]
+    members = [(name, rng.bytes(rng.choice([0, 1, 511, 512, 513]))) for name in ["a" * 96 + ".png", *names]]
+    path = write_tar(tmp_path / "a.tar", members, format=format)
+    with tarfile.open(path) as tar:
+        expected = [(entry.name, entry.offset_data, entry.size) for entry in tar]
+    assert [(item.name, item.offset, item.size) for item in read_dataset(path).items] == expected
+
+
 def test_a_later_copy_in_one_tar_replaces_the_earlier(tmp_path):
     (item,) = read_dataset(
         write_tar(tmp_path / "a.tar", [("a.png", picture(0)), ("a.png", picture(1))])
