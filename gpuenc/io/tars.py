@@ -53,7 +53,7 @@ def list_tar(path: str, wanted: Callable[[str], bool]) -> Contents:
 
 def _scan(file: IO[bytes], path: str, wanted: Callable[[str], bool], contents: Contents) -> None:
     for stored_name, offset, size, plain in _entries(file):
-        name = posixpath.normpath(stored_name).lstrip("/")
+        name = posixpath.normpath("/" + stored_name).lstrip("/")  # as on unpacking, no name leads upwards
         if plain and name.lower().endswith(".cls") and size <= _MAX_LABEL:
             file.seek(offset)
             if len(label := file.read(size)) == size:

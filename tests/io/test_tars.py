@@ -65,7 +65,7 @@ def test_a_later_copy_in_one_tar_replaces_the_earlier(tmp_path):
 
 def test_without_cls_files_folders_are_classes(tmp_path):
     write_tar(tmp_path / "a.tar", [("photos/cat/1.png", b""), ("photos/cat/deep/2.png", b"")])
-    write_tar(tmp_path / "b.tar", [("photos/dog/1.png", b""), ("photos/3.png", b"")])
+    write_tar(tmp_path / "b.tar", [("../photos/dog/1.png", b""), ("photos/3.png", b"")])
     assert read_dataset(tmp_path).labels == ["cat", "cat", "dog", ""]
 
 
