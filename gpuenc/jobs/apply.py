@@ -10,6 +10,7 @@ from sklearn.pipeline import Pipeline
 from gpuenc.codebooks.pca import PCA
 from gpuenc.encoders.base import Encoder
 from gpuenc.features.base import LocalFeatures
+from gpuenc.features.stored import StoredFeatures
 from gpuenc.io.datasets import Dataset
 from gpuenc.io.vectors import write_vectors
 from gpuenc.jobs.monitor import Monitor
@@ -29,18 +30,36 @@ class Prediction(NamedTuple):
 
 def encode(model: Any, data: Dataset, path: str, monitor: Monitor) -> tuple[int, int]:
     """Write the vectors of `data`, leaving out a final classifier, and return their shape."""
-    with closing(_vectors(_parts(model)[0], data, "Encoding", monitor)) as batches:
-        return write_vectors(path, ((data.take(places).ids, vectors) for places, vectors in batches))
+    with closing(encode_batches(model, data, monitor)) as batches:
+        return write_vectors(path, ((data.take(places).ids, vectors) for places, vectors in _some(batches)))
+
+
+def encode_batches(
+    model: Any, data: Dataset, monitor: Monitor, verb: str = "Encoding"
+) -> Generator[Batch, None, None]:
+    """The vectors of the readable items in order, leaving out a final classifier.
+
+    The other items go to `monitor.skipper`, even if that is all of them. The progress bar stays on the
+    screen until this is exhausted or closed.
+    """
+    encoder, *others = _parts(model)[0]
+    _check_kind(encoder, data)
+    with monitor.stage(f"{verb} {len(data):,} images") as progress:
+        on_error = monitor.skipper(data.ids)
+        for places, vectors in encoder.transform_batches(data.items, on_error=on_error, progress=progress):
+            for step in others:
+                vectors = step.transform(vectors)
+            yield places, vectors
 
 
 def predict(model: Any, data: Dataset, monitor: Monitor) -> list[Prediction]:
     """The best class of each readable item, with the classifier's decision value for that class."""
-    steps, classifier = _parts(model)
+    classifier = _parts(model)[1]
     if classifier is None:
         raise ValueError("the model has no classifier; fit it on images with labels, or use `gpuenc encode`")
     predictions: list[Prediction] = []
-    with closing(_vectors(steps, data, "Classifying", monitor)) as batches:
-        for places, vectors in _joined(batches, _ROWS_TO_SCORE):
+    with closing(encode_batches(model, data, monitor, "Classifying")) as batches:
+        for places, vectors in _joined(_some(batches), _ROWS_TO_SCORE):
             predictions += map(Prediction, data.take(places).ids, *_best(classifier, vectors))
     return predictions
 
@@ -60,12 +79,28 @@ def _parts(model: Any) -> tuple[list[Any], Any]:
             steps = [_joined_steps(features, None, fitted), *others]
         case [LocalFeatures(append_xy=False) as features, PCA() as pca, Encoder() as fitted, *others]:
             steps = [_joined_steps(features, pca, fitted), *others]
-        case [first, *_] if not isinstance(first, ImageEncoder):
+        case [Encoder() as fitted, *others]:
+            steps = [_joined_steps(StoredFeatures.for_model(fitted), None, fitted), *others]
+        case [PCA() as pca, Encoder() as fitted, *others]:
+            steps = [_joined_steps(StoredFeatures.for_model(pca), pca, fitted), *others]
+        case [first, *_] if not hasattr(first, "transform_batches"):
             raise ValueError(
-                f"the model does not turn images into vectors: it starts with a {type(first).__name__}, "
-                "not with an ImageEncoder, or with features and an encoder"
+                "the model does not turn images or descriptors into vectors: it starts with a "
+                f"{type(first).__name__}, not with an ImageEncoder, or with features, a PCA and an encoder, "
+                "of which the first two are optional"
             )
     return (steps[:-1], steps[-1]) if hasattr(steps[-1], "decision_function") else (steps, None)
+
+
+def _check_kind(encoder: Any, data: Dataset) -> None:
+    first = getattr(encoder, "parts_", [encoder])[0]
+    stored = isinstance(getattr(first, "features_", None), StoredFeatures)
+    if data.holds_descriptors not in (None, stored):
+        takes, given = ("descriptor files", "pictures") if stored else ("pictures", "descriptor files")
+        raise ValueError(
+            f"the model takes {takes}, but the items are {given}, such as {data.ids[0]}; "
+            f"`gpuenc fit` on {given} gives a model for them"
+        )
 
 
 def _joined_steps(features: LocalFeatures, pca: PCA | None, fitted: Encoder) -> ImageEncoder:
@@ -80,17 +115,12 @@ def _steps(model: Any) -> list[Any]:
     return [] if model in (None, "passthrough") else [model]
 
 
-def _vectors(steps: list[Any], data: Dataset, verb: str, monitor: Monitor) -> Generator[Batch, None, None]:
-    """Encode `data` under a progress bar, which stays on the screen until this is exhausted or closed."""
-    encoder, *others = steps
-    failed: set[int] = set()
-    with monitor.stage(f"{verb} {len(data):,} images") as progress:
-        on_error = monitor.skipper(data.ids, failed)
-        for places, vectors in encoder.transform_batches(data.items, on_error=on_error, progress=progress):
-            for step in others:
-                vectors = step.transform(vectors)
-            yield places, vectors
-    if len(failed) == len(data):
+def _some(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """The same batches, provided that there is one."""
+    batch = None
+    for batch in batches:
+        yield batch
+    if batch is None:
         raise ValueError("none of the images could be read")
 
 
