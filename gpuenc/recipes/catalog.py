@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+MAX_BYTES = 1_000_000
+
 
 def shipped_recipes() -> dict[str, Path]:
     paths = Path(__file__).parent.glob("*.toml")
@@ -17,7 +19,13 @@ def find_recipe(name: str) -> Path:
 
 
 def recipe_text(name: str) -> str:
-    return find_recipe(name).read_text(encoding="utf-8-sig")
+    path = find_recipe(name)
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{name} is not a recipe: it has more than {MAX_BYTES:,} bytes")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"recipe {name}: it is not UTF-8 text; save it with that encoding") from error
 
 
 def recipe_summary(name: str) -> str:

@@ -1,15 +1,19 @@
 """Turning a recipe and its overrides into estimators."""
 
-import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from gpuenc.arrays import Device, resolve_device
 from gpuenc.codebooks.pca import PCA
+from gpuenc.estimator import Estimator
 from gpuenc.io import schema
 from gpuenc.pipeline import ImageEncoder
 from gpuenc.recipes.catalog import recipe_text
+from gpuenc.recipes.tables import LATER_STEPS, NONES, Table, expanded, override, parameters_of, parse
+
+_MAPPINGS = ("class_weight",)  # parameters whose table is a dict, not an estimator
+_OPTIONS = {"random_state": "--seed", "seed": "--seed", "device": "--device"}
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class Recipe:
     """Unfitted estimators with checked settings, and the table that they were built from."""
 
     name: str
-    settings: dict[str, Any]
+    settings: Table
     encoder: ImageEncoder
     reduce: PCA | None
     classifier: Any
@@ -26,59 +30,69 @@ class Recipe:
 def load_recipe(name: str, overrides: Iterable[str] = (), device: Device = "auto") -> Recipe:
     """Read a shipped recipe or a TOML file, and apply overrides such as "encoder.n_components=64".
 
-    The file's top level is the table of an `ImageEncoder`, with two more tables: `reduce`, a PCA of
-    the vectors, and `classifier`.
+    The file's top level is the table of an `ImageEncoder`, or with `parts` of a `ConcatenatedEncoder`.
+    It may have two more tables: `reduce`, a PCA of the vectors, and `classifier`.
     """
     resolve_device(device)
+    text = recipe_text(name)
     try:
-        settings = tomllib.loads(recipe_text(name))
-        for override in overrides:
-            _apply(override, settings)
-        return Recipe(name, settings, *_build(_with_nones(settings), device))
-    except (ValueError, TypeError) as error:
+        settings = expanded(parse(text))
+        for assignment in overrides:
+            settings = override(settings, assignment)
+        return Recipe(name, settings, *_build(settings, device))
+    except RecursionError as error:
+        raise ValueError(f"recipe {name}: its tables or lists are nested too deeply") from error
+    except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"recipe {name}: {error}") from error
 
 
-def _apply(override: str, settings: dict[str, Any]) -> None:
-    key, equals, text = (part.strip() for part in override.partition("="))
-    if not (key and equals):
-        raise ValueError(f"--set takes key=value, not {override!r}")
-    *parents, last = key.split(".")
-    table = settings
-    for parent in parents:
-        tables = [name for name, value in table.items() if isinstance(value, dict)]
-        if parent not in tables:
-            raise ValueError(
-                f"cannot set {key}: {parent!r} is not a table ({', '.join(tables) or 'none is'})"
-            )
-        table = table[parent]
-    try:
-        table[last] = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:  # a word whose quotes the shell took, or Python's spelling of a flag
-        table[last] = {"True": True, "False": False}.get(text, text)
-
-
-def _with_nones(value: Any) -> Any:
-    """TOML has no null, so a recipe spells it "none"."""
-    if isinstance(value, dict):
-        return {key: _with_nones(part) for key, part in value.items()}
-    return None if value in ("none", "None") else value
-
-
-def _build(table: dict[str, Any], device: Device) -> tuple[ImageEncoder, PCA | None, Any]:
-    if any("random_state" in part for part in (table, *table.values()) if isinstance(part, dict)):
-        raise ValueError("random_state is set by --seed, not by a recipe")
-    reduce, classifier = (schema.build(table.pop(name, None), device) for name in ("reduce", "classifier"))
-    encoder = schema.build({"class": "ImageEncoder", **table}, device)
+def _build(settings: Table, device: Device) -> tuple[ImageEncoder, PCA | None, Any]:
+    table = _in_schema(_with_class(settings, "", LATER_STEPS), "")
+    reduce, classifier = (schema.build(table.pop(name, None), device) for name in LATER_STEPS)
+    encoder = schema.build(table, device)
     if not isinstance(encoder, ImageEncoder):
         raise ValueError(f"the top level describes an ImageEncoder, not a {type(encoder).__name__}")
-    encoder.check_parameters()
-    if reduce is not None:
-        if not isinstance(reduce, PCA):
-            raise ValueError(f"reduce must be a table for the class PCA, not {reduce!r}")
-        reduce.check_parameters()
-    if classifier is not None:
-        if not hasattr(classifier, "decision_function"):
-            raise ValueError(f"classifier must be a table for a class such as LinearSVC, not {classifier!r}")
-        classifier.check_parameters()
+    if not isinstance(reduce, PCA | None):
+        raise ValueError(f"reduce must be a table for the class PCA, not {reduce!r}")
+    classifies = isinstance(classifier, Estimator) and hasattr(classifier, "decision_function")
+    if classifier is not None and not classifies:
+        raise ValueError(f"classifier must be a table for a class such as LinearSVC, not {classifier!r}")
+    for step in (encoder, reduce, classifier):
+        if step is not None:
+            step.check_parameters()
     return encoder, reduce, classifier
+
+
+def _with_class(table: Table, path: str, extras: tuple[str, ...] = ()) -> Table:
+    """The table of an image encoder, whose class goes without saying, once its keys are known to fit."""
+    table = {"class": "ConcatenatedEncoder" if "parts" in table else "ImageEncoder", **table}
+    known = [key for key in parameters_of(table["class"]) if key not in _OPTIONS]
+    for key in table:
+        if known and key not in ("class", *known, *extras, *_OPTIONS):
+            where = path.rstrip(".") or "the top level"
+            hint = f"; for a part's own, use parts.0.{key} or parts.*.{key}" if "parts" in known else ""
+            raise ValueError(f"{where} has no setting {key!r}; it has {', '.join([*known, *extras])}{hint}")
+    if isinstance(table.get("parts"), list):
+        table["parts"] = [
+            _with_class(part, f"{path}parts.{place}.") if isinstance(part, dict) else part
+            for place, part in enumerate(table["parts"])
+        ]
+    return table
+
+
+def _in_schema(value: Any, path: str) -> Any:
+    """A recipe's value as a model's header spells it."""
+    if isinstance(value, list):
+        return [_in_schema(part, f"{path}{place}.") for place, part in enumerate(value)]
+    if not isinstance(value, dict):
+        return None if value in NONES else value
+    if path.rstrip(".").rpartition(".")[2] in _MAPPINGS:
+        return {"mapping": [list(pair) for pair in value.items()]}
+    for key, option in _OPTIONS.items():
+        if key in value:
+            raise ValueError(f"{key} is set by {option}, not by a recipe")
+    if "class" not in value:
+        raise ValueError(
+            f"the table {path.rstrip('.')} needs a 'class', one of {', '.join(schema.CLASS_NAMES)}"
+        )
+    return {key: _in_schema(part, f"{path}{key}.") for key, part in value.items()}
