@@ -1,0 +1,40 @@
+"""`gpuenc search`."""
+
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option, echo
+
+from gpuenc.cli.options import DeviceName, Model
+from gpuenc.cli.terminal import monitored
+from gpuenc.io.text import csv_text
+
+
+def search(
+    model: Model,
+    vectors: Annotated[str, Argument(metavar="VECTORS", help="What `gpuenc encode` wrote with MODEL.")],
+    queries: Annotated[list[str], Argument(metavar="QUERY...", help="Files, folders or CSV lists.")],
+    top: Annotated[int, Option(min=1, metavar="K", help="Matches for each query.")] = 10,
+    index: Annotated[
+        str | None,
+        Option(
+            metavar="F", help="For large collections: search a compressed index, built in F on first use."
+        ),
+    ] = None,
+    shortlist: Annotated[
+        int | None,
+        Option(metavar="N", help="With --index: vectors to score exactly. Default: 20 K, at least 200."),
+    ] = None,
+    device: DeviceName = "auto",
+) -> None:
+    """Find similar images, as CSV with the columns query, rank, id, score."""
+    if shortlist is not None and (index is None or shortlist < top):
+        raise BadParameter("it needs --index, and must be at least --top", param_hint="--shortlist")
+    with monitored() as monitor:
+        from gpuenc.io.models import load
+        from gpuenc.jobs.search import Match, read_queries, search
+        from gpuenc.retrieval.collection import open_collection
+
+        opened = load(model, device=device), open_collection(vectors), read_queries(queries, monitor)
+        matches = search(*opened, top=top, index=index, shortlist=shortlist, monitor=monitor)
+        rows = [(query, rank, item, f"{score:.6f}") for query, rank, item, score in matches]
+        echo(csv_text([Match._fields, *rows]).encode(), nl=False)

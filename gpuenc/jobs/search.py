@@ -1,0 +1,83 @@
+"""Find the stored vectors that are most like some pictures."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from gpuenc.io.datasets import Dataset, read_dataset
+from gpuenc.jobs.apply import encode_batches
+from gpuenc.jobs.monitor import Monitor
+from gpuenc.retrieval.collection import Collection
+
+
+class Match(NamedTuple):
+    query: str
+    rank: int
+    id: str
+    score: float
+
+
+def read_queries(paths: Sequence[str], monitor: Monitor) -> Dataset:
+    """The items of all `paths`. Their ids are whole paths, since names may repeat between folders."""
+    items: dict[str, Any] = {}
+    for path in map(Path, paths):
+        try:
+            data = read_dataset(path)
+        except (OSError, ValueError) as error:
+            monitor.skip(path.as_posix(), getattr(error, "strerror", None) or str(error))
+            continue
+        root = path if path.is_dir() else path.parent
+        items |= {(root / name).as_posix(): item for name, item in zip(data.ids, data.items, strict=True)}
+    return Dataset(list(items), list(items.values()), [""] * len(items))
+
+
+def search(
+    model: Any,
+    collection: Collection,
+    queries: Dataset,
+    *,
+    top: int,
+    index: str | None,
+    shortlist: int | None,
+    monitor: Monitor,
+) -> list[Match]:
+    """The best matches of each usable query, through the compressed `index` if one is named."""
+    if top > collection.count:
+        monitor.warn(f"--top is {top:,}, but there are only {collection.count:,} vectors")
+    with TemporaryFile() as file:  # a folder of queries may outgrow memory too
+        names = _encode(model, queries, collection, file, monitor) if len(queries) else []
+        if not names:
+            raise ValueError("none of the queries could be used")
+        if index is not None:
+            with monitor.stage("Preparing the index") as progress:
+                collection.compress(index, progress=progress)
+        vectors = np.memmap(file, np.float32, "r", shape=(len(names), collection.width))
+        with monitor.stage(f"Searching {collection.count:,} vectors") as progress:
+            found = collection.search(vectors, top, shortlist=shortlist, progress=progress)
+    return [
+        Match(name, rank, *match)
+        for name, ids, scores in zip(names, found.ids, found.scores.tolist(), strict=True)
+        for rank, match in enumerate(zip(ids, scores, strict=True), start=1)
+    ]
+
+
+def _encode(
+    model: Any, queries: Dataset, collection: Collection, file: BinaryIO, monitor: Monitor
+) -> list[str]:
+    """Write the vectors of the usable queries to `file`, and return their ids."""
+    names = []
+    with closing(encode_batches(model, queries, monitor)) as batches:
+        for places, vectors in batches:
+            collection.check_width(vectors.shape[1])
+            for place, vector in zip(places, vectors, strict=True):
+                if vector.any():
+                    names.append(queries.ids[place])
+                    file.write(np.ascontiguousarray(vector, np.float32).data)
+                else:
+                    monitor.skip(queries.ids[place], "its vector is zero, which matches nothing")
+    file.flush()
+    return names

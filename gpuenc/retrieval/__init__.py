@@ -1,0 +1,1 @@
+"""Finding the stored vectors that are most like a query, on faiss."""
