@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option, echo
 
-from gpuenc.cli.options import DeviceName, Model
+from gpuenc.cli.options import ArrayKey, DeviceName, Layout, Model
 from gpuenc.cli.terminal import monitored
 from gpuenc.io.text import csv_text
 
@@ -12,7 +12,7 @@ from gpuenc.io.text import csv_text
 def search(
     model: Model,
     vectors: Annotated[str, Argument(metavar="VECTORS", help="What `gpuenc encode` wrote with MODEL.")],
-    queries: Annotated[list[str], Argument(metavar="QUERY...", help="Files, folders or CSV lists.")],
+    queries: Annotated[list[str], Argument(metavar="QUERY...", help="Each in any form that DATA can have.")],
     top: Annotated[int, Option(min=1, metavar="K", help="Matches for each query.")] = 10,
     index: Annotated[
         str | None,
@@ -24,6 +24,8 @@ def search(
         int | None,
         Option(metavar="N", help="With --index: vectors to score exactly. Default: 20 K, at least 200."),
     ] = None,
+    key: ArrayKey = None,
+    layout: Layout = None,
     device: DeviceName = "auto",
 ) -> None:
     """Find similar images, as CSV with the columns query, rank, id, score."""
@@ -34,7 +36,10 @@ def search(
         from gpuenc.jobs.search import Match, read_queries, search
         from gpuenc.retrieval.collection import open_collection
 
-        opened = load(model, device=device), open_collection(vectors), read_queries(queries, monitor)
-        matches = search(*opened, top=top, index=index, shortlist=shortlist, monitor=monitor)
+        collection, fitted = open_collection(vectors), load(model, device=device)
+        asked = read_queries(queries, key, layout, monitor)
+        matches = search(
+            fitted, collection, asked, top=top, index=index, shortlist=shortlist, monitor=monitor
+        )
         rows = [(query, rank, item, f"{score:.6f}") for query, rank, item, score in matches]
         echo(csv_text([Match._fields, *rows]).encode(), nl=False)

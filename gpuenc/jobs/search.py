@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from gpuenc.errors import ItemError
 from gpuenc.io.datasets import Dataset, read_dataset
+from gpuenc.io.items import name_of, system_reason
 from gpuenc.jobs.apply import encode_batches
 from gpuenc.jobs.monitor import Monitor
 from gpuenc.retrieval.collection import Collection
@@ -21,17 +22,15 @@ class Match(NamedTuple):
     score: float
 
 
-def read_queries(paths: Sequence[str], monitor: Monitor) -> Dataset:
+def read_queries(paths: Sequence[str], key: str | None, layout: str | None, monitor: Monitor) -> Dataset:
     """The items of all `paths`. Their ids are whole paths, since names may repeat between folders."""
     items: dict[str, Any] = {}
-    for path in map(Path, paths):
+    for path in paths:
         try:
-            data = read_dataset(path)
+            items |= {name_of(item): item for item in read_dataset(path, key=key, layout=layout).items}
         except (OSError, ValueError) as error:
-            monitor.skip(path.as_posix(), getattr(error, "strerror", None) or str(error))
-            continue
-        root = path if path.is_dir() else path.parent
-        items |= {(root / name).as_posix(): item for name, item in zip(data.ids, data.items, strict=True)}
+            reason = error.reason if isinstance(error, ItemError) else system_reason(error)
+            monitor.skip(path, reason or str(error))
     return Dataset(list(items), list(items.values()), [""] * len(items))
 
 

@@ -99,3 +99,20 @@ def test_joined_and_whitened_vectors_are_scored_by_cosine(search, capsys):
     assert np.cov(vectors.T) == pytest.approx(np.eye(6), abs=1e-3)
     scores = [float(row["score"]) for row in rows(search(f"photos/{ids[3]}").out)]
     assert scores == pytest.approx(-np.sort(-cosine_similarity(vectors)[3])[:10], abs=1e-3)
+
+
+def test_descriptor_files_are_queries_too(search, rng, capsys):
+    Path("sets").mkdir()
+    for number in range(5):
+        np.savez(f"sets/{number}.npz", sift=rng.random((40 + number, 8)), hog=rng.random((40 + number, 6)))
+    assert status_of("fit", "sets", "-o", "model", "--key", "sift", *SETTINGS) == 0
+    model = ge.load("model")
+    data = ge.read_dataset("sets", key="sift")
+    write_vectors("v.npy", [(data.ids, model.transform(data.items))])
+    capsys.readouterr()
+    status, out, _ = search("sets/3.npz", "sets/1.npz", "--key", "sift", "--top", 1)
+    assert status == 0
+    assert [(row["query"], row["id"]) for row in rows(out)] == [
+        ("sets/3.npz", "3.npz"),
+        ("sets/1.npz", "1.npz"),
+    ]
