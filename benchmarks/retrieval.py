@@ -21,7 +21,7 @@ from gpuenc.jobs.fit import VECTORS_TO_REDUCE
 from gpuenc.recipes.recipe import load_recipe
 from gpuenc.sampling import choose
 
-AREA, SCALE, QUALITY = (0.15, 0.5), (0.6, 1.2), (10, 40)  # the ranges that a copy is drawn from
+AREA, SCALE, QUALITY = (0.05, 0.4), (0.4, 2.5), (10, 40)  # the ranges that a copy is drawn from
 DEPTH = 200  # the default shortlist of a compressed search
 COMPONENTS = 256
 BATCH = 16
@@ -32,7 +32,7 @@ def write_copy(original: str, path: Path, rng: np.random.Generator) -> str:
     area = rng.uniform(*AREA)
     size = np.array(picture.size) * area ** (0.5 + rng.uniform(-0.2, 0.2) * np.array([1, -1]))
     corner = rng.uniform(0, picture.size - size)
-    width, height = np.ceil(size * rng.uniform(*SCALE)).astype(int).tolist()
+    width, height = np.ceil(size * np.exp(rng.uniform(*np.log(SCALE)))).astype(int).tolist()
     cropped = picture.resize((width, height), Image.Resampling.BICUBIC, (*corner, *(corner + size)))
     cropped.save(path, quality=int(rng.integers(*QUALITY, endpoint=True)))
     return str(path)
