@@ -69,7 +69,10 @@ class Collection:
                 scores[part], places[part] = self._best(block, top, None, advance)
                 continue
             for place, query, rows in zip(part, block, self._codes.shortlists(block, size), strict=True):
-                scores[place], places[place] = self._best(query[None], top, np.sort(rows[rows >= 0]))
+                among = np.sort(rows[rows >= 0])  # faiss pads a list that it could not fill
+                scores[place], places[place] = self._best(
+                    query[None], top, among if len(among) >= top else None
+                )
                 advance(self.count)
         return Matches([[self._rows.ids[place] for place in row] for row in places.tolist()], scores)
 

@@ -168,3 +168,10 @@ def test_an_index_follows_a_matrix_and_never_replaces_another_file(rng, tmp_path
 def test_bad_input_is_named(vectors, queries, options, message):
     with pytest.raises(ValueError, match=message):
         ge.open_collection(vectors).search(queries, **options)
+
+
+def test_a_query_opposite_to_nearly_all_vectors_still_gets_its_matches(tmp_path):
+    vectors = np.where(np.arange(600)[:, None] < 3, 1.0, -1.0)
+    ids, scores = ge.open_collection(vectors).compress(tmp_path / "index").search([[1]], 5)
+    assert len(set(ids[0])) == 5
+    assert scores.tolist() == [[1, 1, 1, -1, -1]]
