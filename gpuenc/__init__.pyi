@@ -6,6 +6,7 @@ from .codebooks.dictionary import DictionaryLearning as DictionaryLearning
 from .codebooks.kmeans import KMeans as KMeans
 from .codebooks.mixture import GaussianMixture as GaussianMixture
 from .codebooks.pca import PCA as PCA
+from .concatenation import ConcatenatedEncoder as ConcatenatedEncoder
 from .descriptors import Descriptors as Descriptors
 from .encoders.bag_of_words import BagOfWords as BagOfWords
 from .encoders.fisher import FisherVector as FisherVector
@@ -19,11 +20,14 @@ from .features.fused import FusedFeatures as FusedFeatures
 from .features.hog import DenseHOG as DenseHOG
 from .features.kornia_sift import KorniaSIFT as KorniaSIFT
 from .features.sift import DenseSIFT as DenseSIFT
+from .features.stored import StoredFeatures as StoredFeatures
+from .io.datasets import read_dataset as read_dataset
 from .io.images import read_image as read_image
 from .io.models import load as load
 from .io.models import save as save
 from .io.vectors import read_vectors as read_vectors
 from .kernels.backends import use_backend as use_backend
 from .pipeline import ImageEncoder as ImageEncoder
+from .retrieval.collection import open_collection as open_collection
 
 __version__: str

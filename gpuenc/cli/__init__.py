@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from typer import Typer
 
-from gpuenc.cli import about, encode, evaluate, fit, predict
+from gpuenc.cli import about, encode, evaluate, fit, predict, search
 
 app = Typer(
     help="Turn images into Fisher vectors and classifiers, on a GPU or a CPU. Start with `gpuenc demo`.",
@@ -21,6 +21,7 @@ app.command()(evaluate.evaluate)
 app.command()(fit.fit)
 app.command()(encode.encode)
 app.command()(predict.predict)
+app.command()(search.search)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -12,7 +12,7 @@ def import_faiss() -> Any:
     try:
         import faiss  # only on request: on macOS its OpenMP clashes with torch's
     except ImportError as error:
-        raise ImportError('engine="faiss" needs faiss: pip install faiss-cpu (or faiss-gpu)') from error
+        raise ImportError("faiss is not installed: pip install faiss-cpu (or faiss-gpu)") from error
     return faiss
 
 
