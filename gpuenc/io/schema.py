@@ -5,17 +5,19 @@ attributes, and point to arrays that are kept outside the JSON.
 """
 
 import inspect
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
-from torch import Tensor
+from torch import Tensor, nn
 
 import gpuenc
 from gpuenc.arrays import Device, to_numpy
 from gpuenc.estimator import Estimator
+from gpuenc.io.weights import AbsentModule, fingerprint
 from gpuenc.parameters import check_choice
 
 # The only classes that a file can name: the public estimators.
@@ -32,6 +34,10 @@ def describe(value: Any, arrays: dict[str, np.ndarray], name: str = "model") -> 
             return value.item()
         case None | bool() | int() | float() | str():
             return value
+        case os.PathLike():
+            return os.fspath(value)
+        case nn.Module():  # its code cannot be stored
+            return {"module": fingerprint(value)}
         case list():
             return [describe(part, arrays, f"{name}.{place}") for place, part in enumerate(value)]
         case tuple() | range():
@@ -51,7 +57,7 @@ def describe(value: Any, arrays: dict[str, np.ndarray], name: str = "model") -> 
         case np.random.RandomState():
             return {"generator": describe(value.get_state(), arrays, name)}
         case BaseEstimator() if (kind := type(value).__name__) in CLASS_NAMES and type(value) is _class(kind):
-            keys = [*_parameters(type(value)), *filter(_is_fitted_attribute, vars(value))]
+            keys = [*_parameters(type(value)), *filter(is_fitted_attribute, vars(value))]
             parts = {key: describe(getattr(value, key), arrays, f"{name}.{key}") for key in keys}
             return {"class": kind, **parts}
     raise TypeError(
@@ -60,8 +66,11 @@ def describe(value: Any, arrays: dict[str, np.ndarray], name: str = "model") -> 
     )
 
 
-def build(data: Any, device: Device = "auto", arrays: Mapping[str, np.ndarray] | None = None) -> Any:
-    """The inverse of `describe`. Without `arrays`, the data is a recipe, and holds no fitted state."""
+def build(data: Any, device: Device = "auto", arrays: dict[str, np.ndarray] | None = None) -> Any:
+    """The inverse of `describe`. Without `arrays`, the data is a recipe, and holds no fitted state.
+
+    Each array is taken out of `arrays`, so that a short header cannot multiply a large one.
+    """
     match data:
         case list():
             return [build(part, device, arrays) for part in data]
@@ -74,22 +83,23 @@ def build(data: Any, device: Device = "auto", arrays: Mapping[str, np.ndarray] |
         case {"objects": list(parts)}:
             return np.array(build(parts, device, arrays), dtype=object)
         case {"array": name} if arrays is not None:
-            return arrays[name].view(data.get("dtype", arrays[name].dtype))
+            array = arrays.pop(name)
+            return array.view(data.get("dtype", array.dtype))
+        case {"module": str(digest)} if arrays is not None:
+            return AbsentModule(digest)
         case {"generator": state} if arrays is not None:
-            generator = np.random.RandomState()
-            generator.set_state(build(state, device, arrays))
-            return generator
+            return _generator(build(state, device, arrays))
         case dict():
             raise ValueError(f"the table {data} needs a 'class', one of {', '.join(CLASS_NAMES)}")
     return data
 
 
 def _build_estimator(
-    kind: type, table: dict[Any, Any], device: Device, arrays: Mapping[str, np.ndarray] | None
+    kind: type, table: dict[Any, Any], device: Device, arrays: dict[str, np.ndarray] | None
 ) -> Any:
     parameters = _parameters(kind)
     for key in table:
-        if key not in parameters and (arrays is None or not _is_fitted_attribute(key)):
+        if key not in parameters and (arrays is None or not is_fitted_attribute(key)):
             raise ValueError(f"{kind.__name__} has no parameter {key!r}; it has {', '.join(parameters)}")
     values = {key: build(data, device, arrays) for key, data in table.items()}
     estimator = kind(**{key: values.pop(key) for key in parameters if key in values})
@@ -97,6 +107,15 @@ def _build_estimator(
     if isinstance(estimator, Estimator):
         estimator.device = device
     return estimator
+
+
+def _generator(state: Any) -> np.random.RandomState:
+    generator = np.random.RandomState()
+    generator.set_state(state)
+    _, key, position, *_ = generator.get_state()
+    if not 0 <= int(position) <= len(key):  # NumPy would read at that place, unchecked
+        raise ValueError(f"a random generator cannot be at position {position}")
+    return generator
 
 
 def _class(name: Any) -> type:
@@ -108,5 +127,5 @@ def _parameters(kind: type) -> list[str]:
     return [name for name in inspect.signature(kind).parameters if name not in _LOCAL_PARAMETERS]
 
 
-def _is_fitted_attribute(name: str) -> bool:
+def is_fitted_attribute(name: str) -> bool:
     return name.endswith("_") and not name.startswith("_")

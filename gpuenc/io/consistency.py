@@ -1,0 +1,199 @@
+"""Whether a model's arrays fit each other and its parameters. The compiled kernels take that on trust."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
+
+from gpuenc.arrays import MAX_MAGNITUDE
+from gpuenc.estimator import Estimator
+from gpuenc.io.schema import is_fitted_attribute
+from gpuenc.parameters import check_integer, check_number
+
+
+class _Array(NamedTuple):
+    """Floats within bounds. An axis is named for the attribute or parameter that gives its length, if any."""
+
+    axes: tuple[str, ...]
+    low: float = -MAX_MAGNITUDE
+    high: float = MAX_MAGNITUDE
+
+
+_D = "n_features_in_"
+_TINY, _HUGE = float(np.finfo(np.float64).smallest_subnormal), float(np.finfo(np.float64).max)
+
+# What a fitted estimator holds, by the name of its class or of a base class.
+_CONTENTS: dict[str, dict[str, _Array]] = {
+    "PCA": {
+        "mean_": _Array((_D,)),
+        "components_": _Array(("n_components_", _D)),
+        "explained_variance_": _Array(("n_components_",), 0, _HUGE),
+    },
+    "KMeans": {"cluster_centers_": _Array(("n_clusters", _D))},
+    "GaussianMixture": {
+        "weights_": _Array(("n_components",), 0, 1.01),
+        "means_": _Array(("n_components", _D)),
+        "covariances_": _Array(("n_components", _D), _TINY, _HUGE),
+    },
+    "FisherVector": {"mixture_.means_": _Array(("n_components", _D))},
+    "KDNFisherVector": {"directions_": _Array(("n_components", _D))},
+    "WordEncoder": {"kmeans_.cluster_centers_": _Array(("n_clusters", _D))},
+    "MOP": {"scales_": _Array(("levels",))},
+    "Classifier": {"intercept_": _Array(("scores",), -_HUGE, _HUGE)},
+    "LinearSVC": {"coef_": _Array(("scores", _D), -_HUGE, _HUGE)},
+    "KernelSVC": {
+        "support_vectors_": _Array(("vectors", _D)),
+        "dual_coef_": _Array(("scores", "vectors"), -_HUGE, _HUGE),
+    },
+}
+
+# The classes that a fitted part may have, and those of the members of a list of parts.
+_PARTS = {
+    "mixture_": ("GaussianMixture",),
+    "kmeans_": ("KMeans",),
+    "features_": ("LocalFeatures",),
+    "encoder_": ("Encoder",),
+    "pca_": ("PCA", "NoneType"),
+}
+_LISTS = {
+    "parts_": ("ImageEncoder",),
+    "encoders_": ("Encoder", "NoneType"),
+    "pcas_": _PARTS["pca_"],
+    "reductions_": _PARTS["pca_"],
+}
+
+
+def estimators_in(value: Any, name: str = "model") -> Iterator[tuple[str, Any]]:
+    """Every estimator within `value` with its dotted name, parts before the whole."""
+    if isinstance(value, list | tuple):
+        for place, part in enumerate(value):
+            yield from estimators_in(part, f"{name}.{place}")
+    elif isinstance(value, BaseEstimator):
+        for key, part in vars(value).items():
+            yield from estimators_in(part, f"{name}.{key}")
+        yield name, value
+
+
+def check_model(scratch: Any) -> None:
+    """Raise a ValueError that names the part at fault. `scratch` is a copy that may be altered."""
+    if not isinstance(scratch, BaseEstimator):
+        raise ValueError(f"it holds a {type(scratch).__name__}, not an estimator")
+    for name, estimator in estimators_in(scratch):
+        if getattr(estimator, "engine", None) == "faiss":
+            estimator.engine = "torch"  # only fitting needs faiss to be installed
+        try:
+            # A user may have set the parameters of an outer estimator for its next fit.
+            _check(estimator, is_fitted_copy=any(map(is_fitted_attribute, name.split("."))))
+        except (AttributeError, TypeError, ValueError, OverflowError) as error:
+            raise ValueError(f"{name} is not a sound {type(estimator).__name__}: {error}") from error
+    check_is_fitted(scratch)
+
+
+def check_feature_width(encoder: Any, device: torch.device) -> None:
+    """The link that `check_model` leaves out, since it takes running an `ImageEncoder`'s features."""
+    width = encoder.features_.describe_batch([], device).values.shape[1]
+    appended = 0 if encoder.pca_ else 2 * encoder.features_.append_xy
+    _check_chain("features_", width, encoder.pca_ or encoder.encoder_, appended)
+
+
+def _check(estimator: Any, is_fitted_copy: bool) -> None:
+    if isinstance(estimator, Pipeline):
+        steps = [step for _, step in estimator.steps]
+        if not steps or not all(
+            isinstance(step, BaseEstimator) or step in (None, "passthrough") for step in steps
+        ):
+            raise ValueError("its steps must be estimators")
+        return
+    estimator.check_parameters()
+    for name, value in vars(estimator).items():
+        if isinstance(value, int) and value.bit_length() > 63:
+            raise ValueError(f"{name} does not fit in 64 bits")
+    if any(map(is_fitted_attribute, vars(estimator))):
+        _check_parts(estimator)
+        _check_arrays(estimator, is_fitted_copy)
+        _check_links(estimator)
+
+
+def _check_parts(estimator: Estimator) -> None:
+    for name, kinds in (_PARTS | _LISTS).items():
+        if name not in vars(estimator):
+            continue
+        parts = getattr(estimator, name) if name in _LISTS else [getattr(estimator, name)]
+        if not isinstance(parts, list) or not parts:
+            raise ValueError(f"{name} must list its parts")
+        for part in parts:
+            if not set(kinds) & set(_class_names(part)):
+                raise ValueError(f"{name} must hold a {kinds[0]}, not a {type(part).__name__}")
+            if part is not None:
+                check_is_fitted(part)
+
+
+def _check_arrays(estimator: Any, is_fitted_copy: bool) -> None:
+    lengths = {
+        name: value for name, value in vars(estimator).items() if is_fitted_copy or is_fitted_attribute(name)
+    }
+    if "Classifier" in _class_names(estimator):
+        if not isinstance(classes := estimator.classes_, np.ndarray) or classes.ndim != 1 or len(classes) < 2:
+            raise ValueError("classes_ must list at least two labels")
+        lengths["scores"] = 1 if len(classes) == 2 else len(classes)
+    for kind in reversed(_class_names(estimator)):
+        for name, (axes, low, high) in _CONTENTS.get(kind, {}).items():
+            array = attrgetter(name)(estimator)
+            if not isinstance(array, np.ndarray) or array.dtype not in (np.float32, np.float64):
+                raise ValueError(f"{name} must be an array of float32 or float64")
+            for axis in filter(is_fitted_attribute, axes):
+                check_integer(axis, getattr(estimator, axis))
+            shape = tuple(map(lengths.setdefault, axes, array.shape))
+            if array.ndim != len(axes) or array.shape != shape or array.size == 0:
+                wanted = ", ".join(f"{axis} = {lengths.get(axis, 'any')}" for axis in axes)
+                raise ValueError(f"{name} has shape {array.shape}, which does not fit {wanted}")
+            if not low <= float(array.min()) <= float(array.max()) <= high:
+                raise ValueError(f"{name} cannot have values from {array.min():g} to {array.max():g}")
+
+
+def _check_links(estimator: Any) -> None:
+    """What no single array shows: the numbers, and the widths along a chain of parts."""
+    kinds = _class_names(estimator)
+    if "PCA" in kinds:
+        check_number("rounding_variance_", estimator.rounding_variance_, allow_zero=True)
+    elif "WordEncoder" in kinds and estimator.sigma_ is not None:
+        if not 0 < estimator.sigma_ <= 2 * MAX_MAGNITUDE:
+            raise ValueError(f"sigma_ cannot be {estimator.sigma_}")
+    elif "GaussianMixture" in kinds and not estimator.weights_.any():
+        raise ValueError("weights_ cannot all be 0")
+    elif "KDNFisherVector" in kinds and not estimator.directions_.any(axis=1).all():
+        raise ValueError("directions_ cannot have a row of zeros")
+    elif "MPP" in kinds:
+        _check_chain(_D, estimator.n_features_in_, estimator.encoder_)
+    elif "MOP" in kinds:
+        levels = estimator.scales_, estimator.pcas_, estimator.encoders_, estimator.reductions_
+        for _, pca, encoder, reduction in zip(*levels, strict=True):
+            if encoder is None and (pca or reduction):
+                raise ValueError("a level without an encoder cannot have a PCA")
+            _check_chain(_D, estimator.n_features_in_, pca or encoder)
+            if pca:
+                _check_chain("a level's PCA", pca.n_components_, encoder)
+            if reduction:
+                _check_chain("a level's encoder", encoder.dimension, reduction)
+    elif kinds[0] == "ImageEncoder":
+        features, pca, encoder = estimator.features_, estimator.pca_, estimator.encoder_
+        if pca:
+            _check_chain("pca_", pca.n_components_, encoder, 2 * features.append_xy)
+
+
+def _check_chain(source: str, width: int, taker: Any, appended: int = 0) -> None:
+    check_integer(source, width)
+    if taker is not None and width + appended != taker.n_features_in_:
+        raise ValueError(
+            f"{source} gives rows of width {width + appended}, "
+            f"but the {type(taker).__name__} after it takes {taker.n_features_in_}"
+        )
+
+
+def _class_names(value: Any) -> list[str]:
+    return [kind.__name__ for kind in type(value).__mro__]
