@@ -14,8 +14,11 @@ from .encoders.kdn import KDNFisherVector as KDNFisherVector
 from .encoders.llc import LLC as LLC
 from .encoders.local_fisher import LocalGaussians as LocalGaussians
 from .encoders.local_fisher import SparseFisherVector as SparseFisherVector
+from .encoders.mop import MOP as MOP
+from .encoders.mpp import MPP as MPP
 from .encoders.sparse import SparseCoding as SparseCoding
 from .encoders.vlad import VLAD as VLAD
+from .features.deep import DeepFeatures as DeepFeatures
 from .features.fused import FusedFeatures as FusedFeatures
 from .features.hog import DenseHOG as DenseHOG
 from .features.kornia_sift import KorniaSIFT as KorniaSIFT
