@@ -7,10 +7,10 @@ import torch
 from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, column_or_1d
+from sklearn.utils.validation import column_or_1d
 from torch import Tensor
 
-from gpuenc.arrays import Array, as_rows, device_of, like, resolve_device, share, to_numpy
+from gpuenc.arrays import Array, device_of, like, resolve_device, share, to_numpy
 from gpuenc.estimator import Estimator
 
 
@@ -42,9 +42,9 @@ class Classifier(ClassifierMixin, Estimator):
         return accuracy_score(labels, predicted, sample_weight=_on_host(sample_weight))
 
     def _checked_scores(self, X: Any) -> Tensor:
-        check_is_fitted(self)
-        rows = as_rows(X, width=self.n_features_in_).detach()
-        return self._scores(rows, resolve_device(self.device, X)).to(rows.dtype)
+        device, home = resolve_device(self.device, X), device_of(X) or torch.device("cpu")
+        rows = self._blocks_to_apply(X, home).detached()
+        return rows.apply(lambda block: self._scores(block, device).to(block.dtype))
 
     def _classes_of(self, y: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The sorted classes of `count` training labels, and each label's index among them."""

@@ -8,10 +8,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 from sklearn.svm import SVC
+from sklearn.utils import Tags
 from torch import Tensor
 
 from gpuenc import kernels
-from gpuenc.arrays import Device, as_rows, resolve_device, send, to_numpy
+from gpuenc.arrays import Device, send, to_numpy
 from gpuenc.classifiers.base import Classifier
 from gpuenc.classifiers.spaces import product
 from gpuenc.encoders.normalize import signed_power
@@ -65,9 +66,7 @@ class KernelSVC(Classifier):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Learn from (N, D) histograms and their N labels."""
-        self.check_parameters()
-        rows = as_rows(X, resolve_device(self.device, X)).detach()
-        self._check_signs(rows)
+        rows = self._rows_to_fit(X).detach()
         classes, members = self._classes_of(y, len(rows))
         gram = to_numpy(_KERNELS[self.kernel](rows, rows).double())
 
@@ -91,12 +90,17 @@ class KernelSVC(Classifier):
 
     def _scores(self, rows: Tensor, device: torch.device) -> Tensor:
         self.check_parameters()
-        self._check_signs(rows)
         support, weights = send(self.support_vectors_, device, rows.dtype), send(self.dual_coef_, device)
         chunks = rows.split(max(_SCORING_VALUES // max(support.shape), 1))
         grams = (_KERNELS[self.kernel](send(chunk, device), support).double() for chunk in chunks)
         return torch.cat([product(gram, weights.T) for gram in grams]) + send(self.intercept_, device)
 
-    def _check_signs(self, rows: Tensor) -> None:
+    def _first_bad_row(self, rows: Tensor) -> tuple[int, str] | None:
         if self.kernel == "chi2" and len(negative := (rows.amin(dim=1) < 0).nonzero()):
-            raise ValueError(f"kernel='chi2' takes no negative values, but row {int(negative[0])} has one")
+            return int(negative[0]), "a negative value. Negative values in data do not suit kernel='chi2'"
+        return super()._first_bad_row(rows)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.positive_only = self.kernel == "chi2"
+        return tags

@@ -1,7 +1,8 @@
 """`LinearSVC`: a one-vs-rest linear support vector classifier."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -11,13 +12,19 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.class_weight import compute_class_weight
 from torch import Tensor
 
-from gpuenc.arrays import Device, as_rows, resolve_device, send, share, to_numpy
+from gpuenc.arrays import Device, send, share, to_numpy
 from gpuenc.classifiers.base import Classifier
-from gpuenc.classifiers.spaces import FeatureSpace, SampleSpace, Space, product
+from gpuenc.classifiers.spaces import FeatureSpace, SampleSpace, Space, largest_square, product
 from gpuenc.classifiers.squared_hinge import minimize
 from gpuenc.parameters import check_choice, check_flags, check_integer, check_number
+from gpuenc.rows import Rows
 
-_GROUP_VALUES = 2**23  # bounds the solver's classes × samples arrays
+_MAX_SIDE = 2**14  # of a Gram matrix or Hessian, which then takes 2 GiB
+_MAX_STIFFNESS = 256  # cost × squared norm; the dual solver needs ever more sweeps as it grows
+_NARROW = 1024  # features; shorter rows are too slow to fetch at random
+# These bound the classes × samples arrays of Newton's method, and the fewer ones of the dual solver.
+_GROUP_VALUES = 2**23
+_DUAL_GROUP_VALUES = 2**26
 _SCORING_VALUES = 2**25
 
 # Each model's `coef_` and its copy on a GPU. It lies outside the model, which stays fit to pickle and save.
@@ -27,25 +34,25 @@ _uploads: WeakKeyDictionary["LinearSVC", tuple[np.ndarray, Tensor]] = WeakKeyDic
 class LinearSVC(Classifier):
     """One-vs-rest linear SVM with the objective of scikit-learn's `LinearSVC`.
 
-    Each class minimises ½(|w|² + b²) + C Σ max(0, 1 − y(w·x + b))². Training is deterministic and does
-    not copy contiguous float32 or float64 samples. With no more samples than features it works on their
-    N × N Gram matrix, and otherwise on the features.
+    Each class minimises ½(|w|² + b²) + C Σ max(0, 1 − y(w·x + b))². Training is deterministic. The samples
+    may be a memory map or lazy rows of any size and type. The solver follows from their shape and place:
+    Newton's method on the N × N Gram matrix or on the features, or sweeps over blocks of rows in the dual.
 
     Args:
         C: the price of errors; a smaller one regularises more.
         tol: training ends when each class's objective is within tol² of its minimum, relatively.
-        max_iter: the most Newton steps to take; a `ConvergenceWarning` says when they were too few.
+        max_iter: the most Newton steps or sweeps; a `ConvergenceWarning` says when they were too few.
         fit_intercept: whether to learn b.
         class_weight: "balanced", or a factor of C by label. As in scikit-learn, with more than two
             classes a factor counts only in the problem of its own class.
-        random_state: taken so that this can stand in for scikit-learn's class; training draws nothing.
+        random_state: taken so that this can stand in for scikit-learn's class; it changes nothing.
         device: where to compute.
 
     Attributes:
         classes_: the sorted labels.
         coef_: (classes, D) weights in the samples' type; with two classes, (1, D) for the second.
         intercept_: (classes,) or (1,) values of b.
-        n_iter_: the Newton steps that the slowest class took.
+        n_iter_: the Newton steps or sweeps that the slowest class took.
     """
 
     def __init__(
@@ -80,37 +87,61 @@ class LinearSVC(Classifier):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Learn from (N, D) samples and their N labels."""
-        self.check_parameters()
-        device = resolve_device(self.device, X)
-        rows = as_rows(X).detach()
+        rows = self._blocks_to_fit(X).detached()
         classes, members = self._classes_of(y, len(rows))
         class_costs = self.C * compute_class_weight(self.class_weight, classes=classes, y=classes[members])
+        if len(rows) > rows.shape[1] or len(rows) > _MAX_SIDE or not rows.is_array:
+            rows = rows.kept()
+        space = self._space_for(rows, max(self.C, class_costs.max()))
 
-        space: Space
-        if len(rows) <= rows.shape[1]:
-            space = SampleSpace(rows, self.fit_intercept, device, max(self.C, class_costs.max()))
-        else:
-            space = FeatureSpace(rows, self.fit_intercept, device)
-        solutions, self.n_iter_ = self._solve(space, send(members, device), send(class_costs, device))
-        self.coef_, self.intercept_ = map(to_numpy, space.to_model(solutions))
-        self.classes_, self.n_features_in_ = classes, rows.shape[1]
-        return self
-
-    def _solve(self, space: Space, members: Tensor, class_costs: Tensor) -> tuple[Tensor, int]:
-        binary = len(class_costs) == 2
-        positives = torch.arange(int(binary), len(class_costs), device=members.device)
+        positives = torch.arange(int(len(classes) == 2), len(classes))
         results = []
-        for group in positives.split(max(_GROUP_VALUES // len(members), 1)):
-            inside = members == group[:, None]
-            costs = torch.where(inside | binary, class_costs[members].double(), self.C)
-            results.append(minimize(space, 2 * inside.double() - 1, costs, self.tol, self.max_iter))
+        for group in positives.split(max((_GROUP_VALUES if space else _DUAL_GROUP_VALUES) // len(rows), 1)):
+            targets = partial(self._targets, group, share(members), share(class_costs).double())
+            results.append(self._solve(space, rows, targets))
         solutions, steps, converged = zip(*results, strict=True)
         if not all(converged):
             message = (
                 f"LinearSVC did not converge in {max(steps)} steps: raise max_iter, or scale the features"
             )
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
-        return torch.cat(solutions), max(steps)
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+
+        model = (space or FeatureSpace(rows, self.fit_intercept)).to_model(torch.cat(solutions))
+        self.coef_, self.intercept_ = map(to_numpy, model)
+        self.classes_, self.n_features_in_, self.n_iter_ = classes, rows.shape[1], max(steps)
+        return self
+
+    def _space_for(self, rows: Rows, largest_cost: float) -> Space | None:
+        """Where Newton's method is to work, or None where the dual solver is better."""
+        N, D = rows.shape
+        if min(D, _MAX_SIDE) >= N and rows.is_array:
+            return SampleSpace(rows, self.fit_intercept, largest_cost)
+        if D > _MAX_SIDE:
+            return None
+        if not rows.held and D > _NARROW:
+            # Newton's method reads the rows far more often, but is not slowed by long rows or a large C.
+            sample = Rows.of(rows.take(np.linspace(0, N - 1, 256)))
+            if largest_cost * largest_square(sample) <= _MAX_STIFFNESS:
+                return None
+        return FeatureSpace(rows, self.fit_intercept)
+
+    def _targets(
+        self, positives: Tensor, members: Tensor, class_costs: Tensor, place: Any
+    ) -> tuple[Tensor, Tensor]:
+        """The (K, n) signs and costs of the samples at `place`, for each class of `positives`."""
+        inside = members[place] == positives[:, None]
+        costs = torch.where(inside | (len(class_costs) == 2), class_costs[members[place]], self.C)
+        return 2 * inside.double() - 1, costs
+
+    def _solve(
+        self, space: Space | None, rows: Rows, targets: Callable[[Any], tuple[Tensor, Tensor]]
+    ) -> tuple[Tensor, int, bool]:
+        if space:
+            signs, costs = (send(part, rows.device) for part in targets(slice(None)))
+            return minimize(space, signs, costs, self.tol, self.max_iter)
+        from gpuenc.classifiers.dual_blocks import DualSolver  # loads Numba
+
+        return DualSolver(rows, targets, self.fit_intercept, self.tol).solve(self.max_iter)
 
     def _scores(self, rows: Tensor, device: torch.device) -> Tensor:
         coef = self._coef_on(device)

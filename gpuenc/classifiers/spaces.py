@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from gpuenc.arrays import send
+from gpuenc.rows import Rows
 
 _ROW_CHUNK_VALUES = 2**19  # small enough to stay in a CPU's cache between conversion and product
 _LARGE_CHUNK_VALUES = 2**25
@@ -26,6 +26,16 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     work where `b` is `a.T`.
     """
     return a @ b if a.is_cuda else torch.from_numpy(a.numpy() @ b.numpy())
+
+
+def float32_suffices(device: torch.device, stiffness: float) -> bool:
+    """Whether products may be in float32, where `stiffness` is the largest cost × squared norm."""
+    return device.type == "cpu" and stiffness <= _FLOAT32_LIMIT
+
+
+def largest_square(rows: Rows) -> float:
+    """The squared norm of the longest row. Reading the rows also checks them."""
+    return float(rows.apply(lambda x: x.norm(dim=1)).max()) ** 2
 
 
 class Space(ABC):
@@ -61,24 +71,19 @@ class Space(ABC):
 class FeatureSpace(Space):
     """The weights themselves, for more samples than features."""
 
-    def __init__(self, rows: Tensor, intercept: bool, device: torch.device) -> None:
-        self.rows, self.intercept = send(rows, device), float(intercept)  # read in every round, so sent once
+    def __init__(self, rows: Rows, intercept: bool) -> None:
+        self.rows, self.intercept = rows, float(intercept)
         self.size = rows.shape[1] + 1
-        self.chunk_rows = max(
-            (_LARGE_CHUNK_VALUES if self.rows.is_cuda else _ROW_CHUNK_VALUES) // self.size, 256
-        )
+        values = _LARGE_CHUNK_VALUES if rows.device.type == "cuda" else _ROW_CHUNK_VALUES
+        self.chunk_rows = max(values // self.size, 256)
 
     def scores(self, vectors: Tensor) -> Tensor:
-        return torch.cat(
-            [vectors @ self._extend(chunk).T for chunk in self.rows.split(self.chunk_rows)], dim=1
-        )
+        return torch.cat([vectors @ chunk.T for _, chunk in self._chunks()], dim=1)
 
     def combine(self, amounts: Tensor) -> Tensor:
         total = amounts.new_zeros(len(amounts), self.size)
-        for part, chunk in zip(
-            amounts.split(self.chunk_rows, 1), self.rows.split(self.chunk_rows), strict=True
-        ):
-            total.addmm_(part, self._extend(chunk))
+        for start, chunk in self._chunks():
+            total.addmm_(amounts.narrow(1, start, len(chunk)), chunk)
         return total
 
     def inner(self, a: Tensor, b: Tensor, b_scores: Tensor | None = None) -> Tensor:
@@ -87,7 +92,7 @@ class FeatureSpace(Space):
     def solve_hessian(self, curvature: Tensor, vector: Tensor) -> Tensor:
         hessian = torch.eye(self.size, dtype=vector.dtype, device=vector.device)
         for active in curvature.nonzero()[:, 0].split(self.chunk_rows):
-            chunk = self._extend(self.rows[active]).mul_(curvature[active, None].sqrt())
+            chunk = self._extend(self.rows.take(active.cpu())).mul_(curvature[active, None].sqrt())
             hessian.addmm_(chunk.T, chunk)
         return _solve_positive_definite(hessian, vector)
 
@@ -98,6 +103,11 @@ class FeatureSpace(Space):
         vectors = vectors.to(self.rows.dtype)
         return vectors[:, :-1].contiguous(), vectors[:, -1].contiguous()
 
+    def _chunks(self) -> Iterator[tuple[int, Tensor]]:
+        for place, block in self.rows.blocks():
+            for start in range(0, len(block), self.chunk_rows):
+                yield place.start + start, self._extend(block[start : start + self.chunk_rows])
+
     def _extend(self, chunk: Tensor) -> Tensor:
         extended = chunk.new_empty(len(chunk), self.size, dtype=torch.float64)
         extended[:, :-1], extended[:, -1] = chunk, self.intercept
@@ -107,12 +117,13 @@ class FeatureSpace(Space):
 class SampleSpace(Space):
     """The amounts β of w = Σ βᵢ xᵢ, for wide samples, which are then read only to start and to finish."""
 
-    def __init__(self, rows: Tensor, intercept: bool, device: torch.device, largest_cost: float) -> None:
-        self.rows, self.intercept, self.device = rows, float(intercept), device
-        self.size = len(rows)
-        narrow = device.type == "cpu" and largest_cost * rows.norm(dim=1).max() ** 2 <= _FLOAT32_LIMIT
+    def __init__(self, rows: Rows, intercept: bool, largest_cost: float) -> None:
+        self.rows, self.intercept, self.size = rows, float(intercept), len(rows)
+        narrow = float32_suffices(rows.device, largest_cost * largest_square(rows))
         self.chunk_dtype = rows.dtype if narrow else torch.float64
-        self.gram = torch.full((self.size, self.size), self.intercept, dtype=torch.float64, device=device)
+        self.gram = torch.full(
+            (self.size, self.size), self.intercept, dtype=torch.float64, device=rows.device
+        )
         for chunk in self._column_chunks():
             self.gram += product(chunk, chunk.T)
 
@@ -145,8 +156,9 @@ class SampleSpace(Space):
         return coefficients, (self.intercept * vectors.sum(dim=1)).to(dtype)
 
     def _column_chunks(self) -> Iterator[Tensor]:
-        for chunk in self.rows.split(max(_LARGE_CHUNK_VALUES // self.size, self.size), dim=1):
-            yield send(chunk, self.device, self.chunk_dtype)
+        width = max(_LARGE_CHUNK_VALUES // self.size, self.size)
+        for start in range(0, self.rows.shape[1], width):
+            yield self.rows.columns(slice(start, start + width), self.chunk_dtype)
 
 
 def _solve_positive_definite(matrix: Tensor, vector: Tensor) -> Tensor:

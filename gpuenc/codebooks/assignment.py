@@ -5,6 +5,7 @@ from torch import Tensor
 
 from gpuenc import kernels
 from gpuenc.chunks import chunks
+from gpuenc.rows import Rows
 
 
 def assign(x: Tensor, centers: Tensor) -> Tensor:
@@ -20,11 +21,17 @@ def squared_distances(x: Tensor, centers: Tensor, labels: Tensor) -> Tensor:
     return distances
 
 
-def column_variances(x: Tensor) -> Tensor:
-    """(D,) variance of each column. Two passes in chunks beat `torch.var` along the first axis."""
-    mean = x.mean(dim=0)
-    parts = [(x[rows] - mean).square_().sum(dim=0) for rows in chunks(len(x), x.shape[1], x.device)]
-    return torch.stack(parts).sum(dim=0) / len(x)
+def column_variances(rows: Rows) -> Tensor:
+    """(D,) variance of each column, in one pass. Each block's spread is taken around its own mean."""
+    mean, squares = torch.zeros(2, rows.shape[1], dtype=torch.float64, device=rows.device)
+    for place, x in rows.blocks():
+        middle = x.mean(dim=0)
+        for part in chunks(len(x), x.shape[1], x.device):  # this beats `torch.var` along the first axis
+            squares += (x[part] - middle).square_().sum(dim=0)
+        step, share = middle - mean, len(x) / place.stop
+        squares += step.square() * (place.start * share)
+        mean += step * share
+    return squares / len(rows)
 
 
 def check_enough_rows(rows: int, name: str, count: int) -> None:

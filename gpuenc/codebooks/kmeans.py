@@ -18,11 +18,14 @@ from gpuenc.codebooks.seeding import kmeans_plus_plus
 from gpuenc.estimator import Estimator
 from gpuenc.kernels.layout import Segments
 from gpuenc.parameters import check_choice, check_integer, check_number
+from gpuenc.rows import Rows
 from gpuenc.sampling import choose, draw_seed
 
 
 class KMeans(ClusterMixin, TransformerMixin, Estimator):
     """Lloyd's algorithm. A cluster that empties restarts at one of the rows farthest from their centres.
+
+    The rows may be a memory map or lazy rows of any size and type: each step is one exact pass.
 
     Args:
         init: "k-means++", "random", or (n_clusters, D) centres.
@@ -30,7 +33,7 @@ class KMeans(ClusterMixin, TransformerMixin, Estimator):
         tol: stop when the centres' squared moves sum to this fraction of the data's mean variance.
         metric: "euclidean", or "cosine", which keeps rows and centres at unit length.
         engine: "torch", or "faiss" to run the steps in faiss from the same start. faiss ignores `tol`,
-            and uses a GPU only in its GPU build.
+            and uses a GPU only in its GPU build. It needs all rows in memory; others get the torch steps.
 
     Attributes:
         cluster_centers_, labels_, inertia_, n_iter_: as in scikit-learn.
@@ -71,7 +74,7 @@ class KMeans(ClusterMixin, TransformerMixin, Estimator):
             check_choice("init", self.init, ("k-means++", "random"))
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        x = self._in_metric(self._rows_to_fit(X).detach())
+        x = self._rows_in_metric(self._blocks_to_fit(X)).kept()
         check_enough_rows(len(x), "n_clusters", self.n_clusters)
         rng = np.random.default_rng(draw_seed(self.random_state))
         runs = (self._run(x, rng) for _ in range(self.n_init))
@@ -84,73 +87,102 @@ class KMeans(ClusterMixin, TransformerMixin, Estimator):
         return self
 
     def predict(self, X: Any) -> Any:
-        return like(assign(*self._rows_and_centers(X)), X)
+        rows, centers = self._rows_and_centers(X)
+        return like(rows.apply(lambda x: assign(x, centers)), X)
 
     def fit_predict(self, X: Any, y: Any = None) -> Any:
         return like(share(self.fit(X).labels_), X)
 
     def transform(self, X: Any) -> Any:
         """(N, n_clusters) distances to the centres."""
-        x, centers = self._rows_and_centers(X)
+        rows, centers = self._rows_and_centers(X)
         origin = centers.double().mean(dim=0)
-        return like(torch.cdist(x - origin, centers - origin).to(x.dtype), X)
+        return like(rows.apply(lambda x: torch.cdist(x - origin, centers - origin).to(x.dtype)), X)
 
     def score(self, X: Any, y: Any = None) -> float:
         """Minus the sum of squared distances to the nearest centres."""
         return -_inertia(*self._rows_and_centers(X))[0]
 
-    def _rows_and_centers(self, X: Any) -> tuple[Tensor, Tensor]:
-        x = self._in_metric(self._rows_to_apply(X).detach())
-        return x, send(self.cluster_centers_, x.device, x.dtype)
+    def _rows_and_centers(self, X: Any) -> tuple[Rows, Tensor]:
+        rows = self._rows_in_metric(self._blocks_to_apply(X).detached())
+        return rows, send(self.cluster_centers_, rows.device, rows.dtype)
 
-    def _in_metric(self, rows: Tensor) -> Tensor:
-        return normalize(rows) if self.metric == "cosine" else rows
+    def _rows_in_metric(self, rows: Rows) -> Rows:
+        return rows.changed(normalize) if self.metric == "cosine" else rows
 
-    def _run(self, x: Tensor, rng: np.random.Generator) -> tuple[float, Tensor, Tensor, int]:
+    def _in_metric(self, centers: Tensor) -> Tensor:
+        return normalize(centers) if self.metric == "cosine" else centers
+
+    def _run(self, rows: Rows, rng: np.random.Generator) -> tuple[float, Tensor, Tensor, int]:
         if not isinstance(self.init, str):
-            centers = self._in_metric(as_shaped("init", self.init, (self.n_clusters, x.shape[1]), x).detach())
+            shape = (self.n_clusters, rows.shape[1])
+            centers = self._in_metric(as_shaped("init", self.init, shape, rows.template).detach())
         elif self.init == "random":
-            centers = x[choose(len(x), self.n_clusters, rng)]
+            centers = rows.take(choose(len(rows), self.n_clusters, rng))
         else:
-            centers = kmeans_plus_plus(x, self.n_clusters, rng)
-        if self.engine == "faiss":
+            centers = kmeans_plus_plus(rows, self.n_clusters, rng)
+        if self.engine == "faiss" and rows.held:
+            x = rows.whole()
             centers, steps = faiss_lloyd(x, centers, self.max_iter, self.metric == "cosine")
             if len(assign(x, centers).unique()) < len(centers):  # faiss's own repair fails near the origin
-                centers, _ = self._lloyd(x, centers)
+                centers, _ = self._lloyd(rows, centers)
         else:
-            centers, steps = self._lloyd(x, centers)
-        inertia, labels = _inertia(x, centers)
+            centers, steps = self._lloyd(rows, centers)
+        inertia, labels = _inertia(rows, centers)
         return inertia, centers, labels, steps
 
-    def _lloyd(self, x: Tensor, centers: Tensor) -> tuple[Tensor, int]:
-        tolerance = self.tol and self.tol * float(column_variances(x).mean())
-        labels = x.new_full((len(x),), -1, dtype=torch.int64)
+    def _lloyd(self, rows: Rows, centers: Tensor) -> tuple[Tensor, int]:
+        tolerance = self.tol and self.tol * float(column_variances(rows).mean())
+        labels = torch.full((len(rows),), -1, dtype=torch.int32, device=rows.device)
         for step in range(1, self.max_iter + 1):
-            previous, labels = labels, assign(x, centers)
-            clusters = Segments.by_key(labels, len(centers))
-            sizes = clusters.lengths
-            moved = centers + kernels.sum_residuals(x, clusters, centers) / sizes.clamp(min=1)[:, None]
-            moved = self._in_metric(moved)
-            shift = (moved - centers).square().sum() * (labels != previous).any()  # or else it is rounding
+            residuals, sizes, changed = _reassign(rows, centers, labels)
+            moved = self._in_metric(centers + (residuals / sizes.clamp(min=1)[:, None]).to(centers.dtype))
+            shift = (moved - centers).square().sum() * changed  # or else it is rounding
             shift, smallest = torch.stack([shift, sizes.min()]).tolist()
-            restarted = smallest == 0 and _restart_empty(x, moved, labels, sizes)
+            restarted = smallest == 0 and _restart_empty(rows, moved, labels, sizes)
             centers = moved
             if shift <= tolerance and not restarted:
                 return centers, step
         return centers, self.max_iter
 
 
-def _inertia(x: Tensor, centers: Tensor) -> tuple[float, Tensor]:
-    labels = assign(x, centers)
-    return float(squared_distances(x, centers, labels).sum(dtype=torch.float64)), labels
+def _reassign(rows: Rows, centers: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Update `labels`. Returns each cluster's summed residuals and size, and whether any label changed."""
+    residuals = torch.zeros_like(centers, dtype=torch.float64)
+    sizes, changed = labels.new_zeros(len(centers), dtype=torch.int64), labels.new_zeros((), dtype=torch.bool)
+    for place, x in rows.blocks():
+        nearest = assign(x, centers).int()
+        changed |= (nearest != labels[place]).any()
+        labels[place] = nearest
+        clusters = Segments.by_key(nearest, len(centers))
+        residuals += kernels.sum_residuals(x, clusters, centers)
+        sizes += clusters.lengths
+    return residuals, sizes, changed
 
 
-def _restart_empty(x: Tensor, centers: Tensor, labels: Tensor, sizes: Tensor) -> bool:
+def _inertia(rows: Rows, centers: Tensor) -> tuple[float, Tensor]:
+    total = centers.new_zeros((), dtype=torch.float64)
+
+    def label(x: Tensor) -> Tensor:
+        labels = assign(x, centers)
+        total.add_(squared_distances(x, centers, labels).sum(dtype=torch.float64))
+        return labels
+
+    labels = rows.apply(label)
+    return float(total), labels
+
+
+def _restart_empty(rows: Rows, centers: Tensor, labels: Tensor, sizes: Tensor) -> bool:
     """Move the empty clusters' centres onto distinct far rows, in place. Returns whether any moved."""
     empty = (sizes == 0).nonzero()[:, 0]
-    distances, rows = squared_distances(x, centers, labels).sort(descending=True, stable=True)
-    # Copies of a row have one distance, and only the first of them could keep a cluster alive.
-    distinct = (distances > 0) & (distances != torch.cat([distances.new_zeros(1), distances[:-1]]))
-    rows = rows[distinct][: len(empty)]
-    centers[empty[: len(rows)]] = x[rows]
-    return len(rows) > 0
+    distances, farthest = centers.new_empty(0), empty.new_empty(0)
+    for place, x in rows.blocks():
+        distances = torch.cat([distances, squared_distances(x, centers, labels[place])])
+        farthest = torch.cat([farthest, torch.arange(place.start, place.stop, device=x.device)])
+        distances, order = distances.sort(descending=True, stable=True)
+        # Copies of a row have one distance, and only the first of them could keep a cluster alive.
+        distinct = (distances > 0) & (distances != torch.cat([distances.new_zeros(1), distances[:-1]]))
+        distances, farthest = distances[distinct][: len(empty)], farthest[order[distinct][: len(empty)]]
+    if len(farthest):
+        centers[empty[: len(farthest)]] = rows.take(farthest.cpu())
+    return len(farthest) > 0

@@ -17,6 +17,7 @@ from gpuenc.codebooks.kmeans import KMeans
 from gpuenc.estimator import Estimator
 from gpuenc.kernels.layout import Moments, Segments
 from gpuenc.parameters import check_integer, check_number
+from gpuenc.rows import Rows
 
 KMEANS_STEPS = 20
 STARVED = 0.5  # rows' worth of posterior under which a component is restarted
@@ -45,10 +46,12 @@ class Mixture(NamedTuple):
 class GaussianMixture(DensityMixin, Estimator):
     """A mixture of Gaussians with diagonal covariances, started by k-means.
 
-    A component that starves is restarted by splitting a heavy one.
+    A component that starves is restarted by splitting a heavy one. The rows may be a memory map or lazy
+    rows of any size and type: each step is one exact pass.
 
     Args:
-        tol: stop when a step changes the mean log-likelihood by less.
+        tol: stop when a step changes the mean log-likelihood by less. A `ConvergenceWarning` says when
+            `max_iter` steps were too few, unless `tol` is 0.
         variance_floor: no variance falls under this fraction of the data's largest variance.
         engine: the k-means engine for the start, "torch" or "faiss".
         weights_init, means_init, precisions_init: a start of shapes (K,), (K, D) and (K, D). Whatever is
@@ -91,12 +94,20 @@ class GaussianMixture(DensityMixin, Estimator):
         self._kmeans(self.device).check_parameters()
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        x = self._rows_to_fit(X).detach()
+        self.fit_within_budget(X)
+        if self.tol and not self.converged_:
+            message = f"GaussianMixture did not converge in {self.n_iter_} steps: raise max_iter or tol"
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return self
+
+    def fit_within_budget(self, X: Any) -> Self:
+        """`fit` for a codebook, where running out of steps is no cause for a warning."""
+        x = self._blocks_to_fit(X).kept()
         check_enough_rows(len(x), "n_components", self.n_components)
         floor = self.floor_for(x)
-        mixture, whole, likelihood = self._start(x, floor), Segments.whole(x), -torch.inf
+        mixture, likelihood = self._start(x, floor), -torch.inf
         for self.n_iter_ in range(1, self.max_iter + 1):  # noqa: B020
-            moments = kernels.mixture_moments(x, whole, *mixture)
+            moments = _total_moments(x, mixture)
             mixture = _maximize(mixture, moments, floor)
             total, lightest = torch.stack([moments.log_likelihood[0], moments.mass.min()]).tolist()
             change, likelihood = total / len(x) - likelihood, total / len(x)
@@ -111,7 +122,7 @@ class GaussianMixture(DensityMixin, Estimator):
         if lightest < STARVED:
             empty = int((moments.mass < STARVED).sum())
             message = f"{empty} of {self.n_components} components stay empty: too few rows are distinct"
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return self
 
     def predict(self, X: Any) -> Any:
@@ -131,23 +142,26 @@ class GaussianMixture(DensityMixin, Estimator):
 
     def score(self, X: Any, y: Any = None) -> float:
         """The mean log-density."""
-        x = self._rows_to_apply(X)
-        moments = kernels.mixture_moments(x, Segments.whole(x), *self.mixture_for(x))
-        return float(moments.log_likelihood[0] / len(x))
+        rows = self._blocks_to_apply(X).detached()
+        return float(_total_moments(rows, self.mixture_for(rows)).log_likelihood[0] / len(rows))
 
-    def floor_for(self, x: Tensor) -> float:
+    def floor_for(self, x: Rows | Tensor) -> float:
         """The smallest variance allowed on these rows."""
-        return self.variance_floor * (float(column_variances(x).max()) or 1)
+        return self.variance_floor * (float(column_variances(Rows.of(x)).max()) or 1)
 
-    def mixture_for(self, x: Tensor) -> Mixture:
+    def mixture_for(self, x: Rows | Tensor) -> Mixture:
         """The fitted arrays, with the device and type of `x`."""
         return Mixture(*(send(a, x.device, x.dtype) for a in (self.weights_, self.means_, self.covariances_)))
 
     def _from_densities(self, X: Any, reduce: Callable[[Tensor], Tensor]) -> Any:
-        x = self._rows_to_apply(X)
-        mixture = self.mixture_for(x)
-        pieces = chunks(max(len(x), 1), max(mixture.means.shape), x.device)
-        return like(torch.cat([reduce(kernels.mixture_densities(x[rows], *mixture)) for rows in pieces]), X)
+        rows = self._blocks_to_apply(X)
+        mixture = self.mixture_for(rows)
+
+        def from_block(x: Tensor) -> Tensor:
+            pieces = chunks(max(len(x), 1), max(mixture.means.shape), x.device)
+            return torch.cat([reduce(kernels.mixture_densities(x[piece], *mixture)) for piece in pieces])
+
+        return like(rows.apply(from_block), X)
 
     def _kmeans(self, device: Device) -> KMeans:
         return KMeans(
@@ -158,15 +172,15 @@ class GaussianMixture(DensityMixin, Estimator):
             device=device,
         )
 
-    def _start(self, x: Tensor, floor: float) -> Mixture:
-        shape = (self.n_components, x.shape[1])
+    def _start(self, rows: Rows, floor: float) -> Mixture:
+        shape, x = (self.n_components, rows.shape[1]), rows.template
         if self.means_init is not None:
             means = as_shaped("means_init", self.means_init, shape, x).detach()
         else:
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # `fit` has its own
-                means = send(self._kmeans(x.device).fit(x).cluster_centers_, x.device)
+                means = send(self._kmeans(x.device).fit(rows).cluster_centers_, x.device)
         if self.weights_init is None or self.precisions_init is None:
-            weights, variances = describe_cells(x, means, floor)
+            weights, variances = describe_cells(rows, means, floor)
         if self.weights_init is not None:
             weights = as_shaped("weights_init", self.weights_init, shape[:1], x).detach()
         if self.precisions_init is not None:
@@ -174,16 +188,26 @@ class GaussianMixture(DensityMixin, Estimator):
         return Mixture.checked(weights, means, variances, x)
 
 
-def describe_cells(x: Tensor, means: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+def describe_cells(rows: Rows | Tensor, means: Tensor, floor: float) -> tuple[Tensor, Tensor]:
     """The share of the rows that lie nearest to each mean, and their variances around it."""
-    labels = assign(x, means)
-    cells = Segments.by_key(labels, len(means))
-    squares = kernels.sum_residuals(
-        means.index_select(0, labels).sub_(x).square_(), cells, torch.zeros_like(means)
-    )
-    return cells.lengths.to(x.dtype) / len(x), (squares / cells.lengths.clamp(min=1)[:, None]).clamp(
-        min=floor
-    )
+    sizes, squares = (means.new_zeros(shape, dtype=torch.float64) for shape in (len(means), means.shape))
+    for _, x in Rows.of(rows).blocks():
+        labels = assign(x, means)
+        cells, residuals = Segments.by_key(labels, len(means)), means.index_select(0, labels).sub_(x)
+        squares += kernels.sum_residuals(residuals.square_(), cells, torch.zeros_like(means))
+        sizes += cells.lengths
+    variances = (squares / sizes.clamp(min=1)[:, None]).clamp(min=floor)
+    return (sizes / len(rows)).to(means.dtype), variances.to(means.dtype)
+
+
+def _total_moments(rows: Rows, mixture: Mixture) -> Moments:
+    """The moments of all rows as one segment. The blocks' shares are added in float64."""
+    totals = [mixture.means.new_zeros((), dtype=torch.float64)] * 3
+    for _, x in rows.blocks():
+        parts = kernels.mixture_moments(x, Segments.whole(x), *mixture)
+        totals = [total + part.double() for total, part in zip(totals, parts, strict=True)]
+    mass, deviations, log_likelihood = totals
+    return Moments(mass.to(rows.dtype), deviations.to(rows.dtype), log_likelihood)
 
 
 def _maximize(mixture: Mixture, moments: Moments, floor: float) -> Mixture:

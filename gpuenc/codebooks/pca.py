@@ -14,6 +14,7 @@ from gpuenc.chunks import chunks
 from gpuenc.descriptors import Descriptors
 from gpuenc.estimator import Estimator
 from gpuenc.parameters import check_flags, check_integer, check_number
+from gpuenc.rows import Rows
 
 
 class PCA(TransformerMixin, Estimator):
@@ -50,12 +51,11 @@ class PCA(TransformerMixin, Estimator):
         check_flags(whiten=self.whiten)
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        x = self._rows_to_fit(X.values if isinstance(X, Descriptors) else X).detach()
+        x = self._blocks_to_fit(X.values if isinstance(X, Descriptors) else X).detached()
         (N, D), count = x.shape, self.n_components or min(x.shape)
         if not 0 < count <= min(N, D):
             raise ValueError(f"PCA cannot find {count} components in {N} rows of width {D}")
-        mean = x.sum(dim=0, dtype=torch.float64) / N
-        scatter, axes = _tall_axes(x, mean, count) if N >= D else _wide_axes(x, mean, count)
+        mean, scatter, axes = _tall_axes(x.kept(), count) if N >= D else _wide_axes(x.whole(), count)
         axes *= axes.gather(1, axes.abs().argmax(dim=1, keepdim=True)).sign()
         variances = to_numpy(scatter).clip(min=0) / max(N - 1, 1)
 
@@ -71,7 +71,7 @@ class PCA(TransformerMixin, Estimator):
     def transform(self, X: Any) -> Any:
         if isinstance(X, Descriptors):
             return X.with_values(self.transform(X.values))
-        return like(self.project(self._rows_to_apply(X)), X)
+        return like(self._blocks_to_apply(X).apply(self.project), X)
 
     def inverse_transform(self, X: Any) -> Any:
         """The rows, within the span of the components, that have these coordinates."""
@@ -99,18 +99,24 @@ class PCA(TransformerMixin, Estimator):
         return kernels.project(x, *(send(array, x.device, x.dtype) for array in parameters))
 
 
-def _tall_axes(x: Tensor, mean: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """All eigenvalues of the scatter matrix, largest first, and its first `count` axes."""
-    scatter = mean.new_zeros(x.shape[1], x.shape[1])
-    for rows in chunks(len(x), min(x.shape[1], 1024), x.device):
-        centred = x[rows] - mean
-        scatter.addmm_(centred.T, centred)
+def _tall_axes(rows: Rows, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, all eigenvalues of the scatter matrix, largest first, and its first `count` axes."""
+    N, D = rows.shape
+    mean = torch.zeros(D, dtype=torch.float64, device=rows.device)
+    for _, x in rows.blocks():
+        mean += x.sum(dim=0, dtype=torch.float64)
+    mean, scatter = mean / N, mean.new_zeros(D, D)
+    for _, x in rows.blocks():
+        for part in chunks(len(x), min(D, 1024), x.device):
+            centred = x[part] - mean
+            scatter.addmm_(centred.T, centred)
     values, vectors = torch.linalg.eigh(scatter)
-    return values.flip(0), vectors.flip(1).T[:count]
+    return mean, values.flip(0), vectors.flip(1).T[:count]
 
 
-def _wide_axes(x: Tensor, mean: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _wide_axes(x: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The same from the N × N Gram matrix, which shares the scatter matrix's eigenvalues."""
+    mean = x.sum(dim=0, dtype=torch.float64) / len(x)
     strips = chunks(x.shape[1], min(len(x), 1024), x.device)
     gram = mean.new_zeros(len(x), len(x))
     for columns in strips:
@@ -119,4 +125,4 @@ def _wide_axes(x: Tensor, mean: Tensor, count: int) -> tuple[Tensor, Tensor]:
     values, vectors = torch.linalg.eigh(gram)
     mixes = vectors.flip(1)[:, :count]
     axes = torch.cat([(x[:, columns] - mean[columns]).T @ mixes for columns in strips])
-    return values.flip(0), torch.linalg.qr(axes).Q.T  # QR also completes the axes that have no variance
+    return mean, values.flip(0), torch.linalg.qr(axes).Q.T  # QR also completes the axes without variance

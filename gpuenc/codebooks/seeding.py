@@ -11,28 +11,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuenc.arrays import send, to_numpy
+from gpuenc.arrays import to_numpy
 from gpuenc.codebooks.assignment import assign, squared_distances
+from gpuenc.rows import Rows
 
 POOL = 1024
 PICKS = POOL // 16  # at most, in one round
 SPENT = 0.5  # a pool that has less of its weight left no longer stands for the data
 
 
-def kmeans_plus_plus(x: Tensor, count: int, rng: np.random.Generator) -> Tensor:
+def kmeans_plus_plus(x: Rows, count: int, rng: np.random.Generator) -> Tensor:
     """(count, D) rows of `x`. They repeat only when `x` has too few distinct rows."""
     chosen = latest = [int(rng.integers(len(x)))]
     distances, trials = np.full(len(x), np.inf), 2 + int(math.log(count))
     while len(chosen) < count:
-        centers = x[latest]
-        np.minimum(distances, to_numpy(squared_distances(x, centers, assign(x, centers))), out=distances)
+        centers = x.take(latest)
+        for place, block in x.blocks():
+            nearest = to_numpy(squared_distances(block, centers, assign(block, centers)))
+            np.minimum(distances[place], nearest, out=distances[place])
         if not distances.any():
-            return x[chosen + chosen[:1] * (count - len(chosen))]
+            return x.take(chosen + chosen[:1] * (count - len(chosen)))
         pool = _draw(distances, POOL, rng)
-        picks = _pick(x[send(pool, x.device)], distances[pool], min(PICKS, count - len(chosen)), trials, rng)
+        picks = _pick(x.take(pool), distances[pool], min(PICKS, count - len(chosen)), trials, rng)
         latest = pool[picks].tolist()
         chosen = chosen + latest
-    return x[chosen]
+    return x.take(chosen)
 
 
 def _pick(

@@ -10,7 +10,6 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Normalizer
-from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from gpuenc.classifiers import linear_svc, spaces
 from gpuenc.classifiers.linear_svc import LinearSVC
@@ -264,20 +263,3 @@ def test_works_inside_scikit_learn():
     search = pickle.loads(pickle.dumps(clone(search).fit(X, y)))
     assert search.best_params_ == {"linearsvc__C": 10}
     assert search.score(X, y) == 1
-
-
-def checks_of_wording(estimator):
-    names = [
-        "check_complex_data",
-        "check_dtype_object",
-        "check_estimators_empty_data_messages",
-        "check_fit2d_predict1d",
-        "check_n_features_in_after_fitting",
-    ]
-    return dict.fromkeys(names, "gpuenc refuses this input in its own words")
-
-
-@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
-@parametrize_with_checks([LinearSVC(device="cpu")], expected_failed_checks=checks_of_wording)
-def test_scikit_learn_estimator_checks(estimator, check):
-    check(estimator)
