@@ -20,6 +20,7 @@ BLOCK_VALUES = 2**23  # on a CPU; a GPU takes four times as many
 HELD_BLOCK_VALUES = 2**28  # where a block is only a view, this bounds what is computed from it
 MAX_COPY = 2**31  # bytes that the converted copy of an array in host memory may take
 MAX_LOAD = 2**27  # the same for rows on disk, which their owner has chosen not to load
+GPU_SHARE = 0.5  # of its memory, which rows from anywhere may take
 
 
 class Rows:
@@ -125,7 +126,7 @@ class Rows:
         """For many passes: these rows without gradients, and held on the device if they surely fit there."""
         rows = self.detached()
         if self.device.type == "cuda":
-            room = torch.cuda.get_device_properties(self.device).total_memory // 2
+            room = torch.cuda.get_device_properties(self.device).total_memory * GPU_SHARE
         else:
             room = MAX_COPY if isinstance(self._source, Tensor) else MAX_LOAD
         if not rows.held and len(self) * self.shape[1] * self.dtype.itemsize > room:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gpuenc.arrays import send, to_numpy
-from gpuenc.classifiers.spaces import float32_suffices, product
+from gpuenc.classifiers.spaces import add_product, float32_suffices, product
 from gpuenc.kernels.numba_bodies.runtime import kernel, run, spans
 from gpuenc.rows import Rows
 
@@ -96,7 +96,7 @@ class DualSolver:
             arrays = (to_numpy(part) for part in (gram, signs, costs, alphas, slack))
             run(_ascend, spans(len(alphas), smallest=8), orders, *arrays)
             steps = (alphas - before) * signs
-            self.coef += product(send(steps, x.device, x.dtype), x)
+            add_product(self.coef, send(steps, x.device, x.dtype), x)
             self.offsets += self.intercept * steps.sum(dim=1, keepdim=True)
             self.alphas[:, place] = alphas
             self.needed[place] = _needed(alphas, slack)

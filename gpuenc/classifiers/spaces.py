@@ -28,6 +28,14 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return a @ b if a.is_cuda else torch.from_numpy(a.numpy() @ b.numpy())
 
 
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total += a @ b`. On a CPU NumPy also adds: torch's threads would spin on, beside those of its BLAS."""
+    if total.is_cuda:
+        total.addmm_(a, b)
+    else:
+        total.numpy()[:] += a.numpy() @ b.numpy()
+
+
 def float32_suffices(device: torch.device, stiffness: float) -> bool:
     """Whether products may be in float32, where `stiffness` is the largest cost × squared norm."""
     return device.type == "cpu" and stiffness <= _FLOAT32_LIMIT

@@ -93,3 +93,12 @@ def test_errors_name_their_cause(rng):
         ge.GaussianMixture(2, means_init=x[:2].T).fit(x)
     with pytest.raises(ValueError, match="variances must be above 0"):
         ge.GaussianMixture(2, precisions_init=-np.ones((2, 3))).fit(x)
+
+
+@pytest.mark.filterwarnings("error")
+def test_too_few_steps_warn_unless_they_are_a_budget(rng):
+    x = rng.normal(size=(300, 3))
+    with pytest.warns(ConvergenceWarning, match="did not converge in 2 steps"):
+        ge.GaussianMixture(4, max_iter=2, tol=1e-9).fit(x)
+    assert not ge.GaussianMixture(4, max_iter=2, tol=0).fit(x).converged_
+    assert not ge.FisherVector(4, max_iter=2, tol=1e-9).fit([x]).mixture_.converged_
