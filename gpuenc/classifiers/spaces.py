@@ -86,12 +86,12 @@ class FeatureSpace(Space):
         self.chunk_rows = max(values // self.size, 256)
 
     def scores(self, vectors: Tensor) -> Tensor:
-        return torch.cat([vectors @ chunk.T for _, chunk in self._chunks()], dim=1)
+        return torch.cat([vectors @ self._extend(chunk).T for _, chunk in self._chunks()], dim=1)
 
     def combine(self, amounts: Tensor) -> Tensor:
         total = amounts.new_zeros(len(amounts), self.size)
         for start, chunk in self._chunks():
-            total.addmm_(amounts.narrow(1, start, len(chunk)), chunk)
+            total.addmm_(amounts.narrow(1, start, len(chunk)), self._extend(chunk))
         return total
 
     def inner(self, a: Tensor, b: Tensor, b_scores: Tensor | None = None) -> Tensor:
@@ -114,7 +114,7 @@ class FeatureSpace(Space):
     def _chunks(self) -> Iterator[tuple[int, Tensor]]:
         for place, block in self.rows.blocks():
             for start in range(0, len(block), self.chunk_rows):
-                yield place.start + start, self._extend(block[start : start + self.chunk_rows])
+                yield place.start + start, block[start : start + self.chunk_rows]
 
     def _extend(self, chunk: Tensor) -> Tensor:
         extended = chunk.new_empty(len(chunk), self.size, dtype=torch.float64)
