@@ -1,6 +1,7 @@
 """Output files that appear whole or not at all."""
 
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -8,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+_DRAFT = re.compile(r"\.gpuenc-[0-9a-f]{16}-(.*)\.partial")
 
 
 def check_output(path: str | os.PathLike[str], inputs: Iterable[str | os.PathLike[str]] = ()) -> None:
@@ -23,9 +26,44 @@ def check_output(path: str | os.PathLike[str], inputs: Iterable[str | os.PathLik
                 if target.samefile(given):
                     raise ValueError(f"cannot write {path}: it is one of the inputs")
     try:
-        tempfile.TemporaryFile(dir=target.resolve().parent).close()
+        tempfile.TemporaryFile(prefix=".gpuenc-", dir=target.resolve().parent).close()
     except OSError as error:
         raise ValueError(f"cannot write {path}: {target.absolute().parent}: {error.strerror}") from error
+
+
+class Draft:
+    """A hidden file that is written beside `target`, and then takes its place."""
+
+    def __init__(self, target: Path) -> None:
+        self.target = target
+        self.path = target.with_name(f".gpuenc-{secrets.token_hex(8)}-{target.name[:40]}.partial")
+        self.file: BinaryIO = self.path.open("xb")
+
+    def finish(self) -> None:
+        """Close the file once it is on the disk, so that a power cut cannot leave a name without content."""
+        self.file.flush()
+        os.fsync(self.file.fileno())
+        self.file.close()
+
+    def publish(self) -> None:
+        self.path.replace(self.target)
+        with suppress(OSError):  # Windows and some network file systems cannot sync a folder
+            folder = os.open(self.target.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    def discard(self) -> None:
+        """Remove the draft, unless it has been published."""
+        with suppress(OSError):  # on a full disk, closing fails as the last write did
+            self.file.close()
+        self.path.unlink(missing_ok=True)
+
+
+def drafts_in(folder: Path) -> list[tuple[Path, str]]:
+    """The drafts in a folder, whoever is or was writing them, each with the start of its target's name."""
+    return [(path, found[1]) for path in folder.glob(".*") if (found := _DRAFT.fullmatch(path.name))]
 
 
 @contextmanager
@@ -33,21 +71,19 @@ def replacing(*paths: str | os.PathLike[str]) -> Iterator[list[BinaryIO]]:
     """Open one hidden file for each path. They take the paths' places once all have been written."""
     for path in paths:
         check_output(path)
-    targets = [Path(path).resolve() for path in paths]
-    drafts = [target.with_name(f".gpuenc-{secrets.token_hex(8)}.partial") for target in targets]
-    try:
-        with ExitStack() as files:
-            opened = [files.enter_context(draft.open("xb")) for draft in drafts]
-            for draft, target in zip(drafts, targets, strict=True):
-                if target.exists():  # a private file stays private
-                    shutil.copymode(target, draft)
-            yield list(opened)
-        with ExitStack() as renames:  # every callback runs, so Ctrl-C cannot part the files
-            for draft, target in zip(drafts, targets, strict=True):
-                renames.callback(draft.replace, target)
-    finally:
+    with ExitStack() as cleanup:
+        drafts = []
+        for path in paths:
+            drafts.append(draft := Draft(Path(path).resolve()))
+            cleanup.callback(draft.discard)
+            if draft.target.exists():  # a private file stays private
+                shutil.copymode(draft.target, draft.path)
+        yield [draft.file for draft in drafts]
         for draft in drafts:
-            draft.unlink(missing_ok=True)
+            draft.finish()
+        with ExitStack() as renames:  # every callback runs, so Ctrl-C cannot part the files
+            for draft in drafts:
+                renames.callback(draft.publish)
 
 
 def write_bytes(path: str | os.PathLike[str], content: bytes) -> None:

@@ -1,22 +1,21 @@
-"""Vectors in a .npy file, with their ids in a JSON list beside it.
+"""Vectors in a .npy file, with their ids in a JSON list beside it, or in a folder of such pairs.
 
 The .npy file ends with a digest of the ids. NumPy does not look past the array, and the digest ties
 the two files together without a pass over gigabytes of vectors.
 """
 
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from gpuenc.io.atomic import replacing
-
-_DTYPE = "<f4"
+from gpuenc.io.matrix import as_stored, ids_json, seal, write_header
+from gpuenc.io.sharded_rows import ShardedRows, read_shards
 
 
 def vector_files(path: str | os.PathLike[str]) -> tuple[Path, Path]:
@@ -28,38 +27,43 @@ def vector_files(path: str | os.PathLike[str]) -> tuple[Path, Path]:
 
 
 def write_vectors(
-    path: str | os.PathLike[str], batches: Iterable[tuple[Sequence[str], np.ndarray]]
+    path: str | os.PathLike[str], batches: Iterable[tuple[Sequence[str], np.ndarray]], dtype: str = "float32"
 ) -> tuple[int, int]:
-    """Stream batches of (ids, vectors) to disk as float32, and return the shape of the whole array.
+    """Stream batches of (ids, vectors) to disk, and return the shape of the whole array.
 
     Each batch is written while the next is computed, so its memory must not be reused.
     """
     ids: list[str] = []
     width = 0
     with replacing(*vector_files(path)) as (array_file, ids_file), ThreadPoolExecutor(1) as writer:
-        writing: Future[Any] = writer.submit(_write_header, array_file, (0, 0))
+        writing: Future[Any] = writer.submit(write_header, array_file, (0, 0), dtype)
         for batch_ids, vectors in batches:
             width = width or vectors.shape[1]
             if vectors.shape != (len(batch_ids), width):
                 raise ValueError(f"expected vectors of shape {(len(batch_ids), width)}, not {vectors.shape}")
             ids += batch_ids
             writing.result()
-            writing = writer.submit(array_file.write, np.ascontiguousarray(vectors, _DTYPE).data)
+            writing = writer.submit(array_file.write, as_stored(batch_ids, vectors, dtype).data)
         writing.result()
         if not ids:
             raise ValueError(f"there are no vectors to write to {path}")
-        array_file.write(_seal(ids))
-        _write_header(array_file, (len(ids), width))
-        ids_file.write(json.dumps(ids, indent=0).encode())
+        array_file.write(seal(ids))
+        write_header(array_file, (len(ids), width), dtype)
+        ids_file.write(ids_json(ids))
     return len(ids), width
 
 
-def read_vectors(path: str | os.PathLike[str]) -> tuple[list[str], np.ndarray]:
-    """Open what `gpuenc encode` wrote: the ids, and a read-only memory map with one row for each.
+def read_vectors(path: str | os.PathLike[str]) -> tuple[list[str], np.ndarray | ShardedRows]:
+    """Open what `gpuenc encode` wrote: the ids, and one row for each, which stays on disk until it is used.
+
+    A .npy file gives a read-only memory map. A folder of shards gives an array-like `ShardedRows`.
 
     Raises:
-        ValueError: a file is damaged, or the ids belong to another array.
+        ValueError: a file is damaged, the ids belong to another array, or the folder is unfinished.
     """
+    Path(path).stat()  # a missing path is an error of its own, whatever its suffix
+    if Path(path).is_dir():
+        return read_shards(Path(path))
     array_path, ids_path = vector_files(path)
     try:
         vectors = np.lib.format.open_memmap(array_path, mode="r")
@@ -70,20 +74,10 @@ def read_vectors(path: str | os.PathLike[str]) -> tuple[list[str], np.ndarray]:
         raise ValueError(f"{array_path} or {ids_path} is damaged: {error}") from error
     with array_path.open("rb") as file:
         file.seek(vectors.offset + vectors.nbytes)
-        seal = _seal(ids)
-        if file.read(len(seal)) != seal:
+        expected = seal(ids)
+        if file.read(len(expected)) != expected:
             raise ValueError(
                 f"the ids in {ids_path} do not belong to {array_path}: "
                 "one of the two was changed, or comes from another run"
             )
     return ids, vectors
-
-
-def _write_header(file: BinaryIO, shape: tuple[int, int]) -> None:
-    """Write the .npy header, which NumPy pads to 128 bytes for every matrix."""
-    file.seek(0)
-    np.lib.format.write_array_header_1_0(file, {"descr": _DTYPE, "fortran_order": False, "shape": shape})
-
-
-def _seal(ids: list[str]) -> bytes:
-    return b"gpuenc-ids-1" + hashlib.sha256(json.dumps(ids).encode()).digest()
