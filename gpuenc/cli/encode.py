@@ -1,15 +1,20 @@
 """`gpuenc encode`."""
 
 from enum import StrEnum
+from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, echo
 
-from gpuenc.cli.options import Data, Model
+from gpuenc.cli.options import ArrayKey, Data, Layout, Model
 from gpuenc.cli.terminal import monitored
 from gpuenc.io.atomic import check_output
 from gpuenc.io.text import printable
+
+if TYPE_CHECKING:
+    from gpuenc.io.datasets import Dataset
+    from gpuenc.jobs.monitor import Monitor
 
 DEFAULT_SHARD_SIZE = 1000
 
@@ -42,41 +47,51 @@ def encode(
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Write the shards on this Ray cluster's workers.")
     ] = None,
+    key: ArrayKey = None,
+    layout: Layout = None,
 ) -> None:
     """Write one vector for each image."""
     with monitored() as monitor:
         from gpuenc.io.datasets import read_dataset
 
+        if ray is not None:  # its workers have working directories of their own
+            model, data, output = (str(Path(path).absolute()) for path in (model, data, output))
         needs_shards = shard_size is not None or ray is not None or device == "all" or "," in device
-        if _is_folder(output, data, needs_shards):
-            from gpuenc.jobs.ranks import current_rank
-            from gpuenc.jobs.resume import open_folder
+        is_folder, dataset = (
+            _is_folder(output, data, needs_shards),
+            read_dataset(data, key=key, layout=layout),
+        )
+        if not is_folder:
+            echo(printable(_write_file(model, data, dataset, output, dtype.value, device, monitor)))
+            return
 
-            # Workers on a cluster have working directories of their own.
-            model_path, source, target = (
-                Path(p).absolute() if ray else Path(p) for p in (model, data, output)
-            )
-            dataset, rank = read_dataset(source), current_rank()
-            folder = open_folder(
-                target, model_path, dataset, shard_size or DEFAULT_SHARD_SIZE, dtype.value, {}
-            )
+        from gpuenc.jobs.ranks import current_rank
+        from gpuenc.jobs.resume import open_folder
 
-            from gpuenc.jobs.fill import fill
-            from gpuenc.jobs.shards import Job
+        reading = {name: value for name, value in (("key", key), ("layout", layout)) if value is not None}
+        rank, size = current_rank(), shard_size or DEFAULT_SHARD_SIZE
+        folder = open_folder(Path(output), Path(model), dataset, size, dtype.value, reading)
 
-            echo(printable(fill(Job(model_path, folder), dataset, rank, device, ray, monitor)))
-        else:
-            from gpuenc.io.vectors import vector_files
+        from gpuenc.jobs.fill import fill
+        from gpuenc.jobs.shards import Job
 
-            dataset, (_, ids_path) = read_dataset(data), vector_files(output)
-            for path in (output, ids_path):
-                check_output(path, [model, data, *dataset.items])
+        echo(printable(fill(Job(Path(model), folder), dataset, rank, device, ray, monitor)))
 
-            from gpuenc.io.models import load
-            from gpuenc.jobs.apply import encode
 
-            rows, width = encode(load(model, device=device), dataset, output, monitor, dtype.value)
-            echo(printable(f"Wrote {output}: {rows:,} vectors of {width:,} values, with ids in {ids_path}"))
+def _write_file(
+    model: str, data: str, dataset: "Dataset", output: str, dtype: str, device: str, monitor: "Monitor"
+) -> str:
+    from gpuenc.io.vectors import vector_files
+
+    _, ids_path = vector_files(output)
+    for path in (output, ids_path):
+        check_output(path, chain([model, data], dataset.files()))
+
+    from gpuenc.io.models import load
+    from gpuenc.jobs.apply import encode
+
+    rows, width = encode(load(model, device=device), dataset, output, monitor, dtype)
+    return f"Wrote {output}: {rows:,} vectors of {width:,} values, with ids in {ids_path}"
 
 
 def _is_folder(output: str, data: str, needs_shards: bool) -> bool:

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-DTYPES = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2")}
+DTYPES: dict[str, np.dtype] = {"float32": np.dtype("<f4"), "float16": np.dtype("<f2")}
 HEADER_BYTES = 128  # NumPy pads the header of every matrix to this
 
 
@@ -29,7 +29,7 @@ def as_stored(ids: Sequence[str], vectors: np.ndarray, dtype: str) -> np.ndarray
         )
     import torch  # its conversion is vectorised and NumPy's is not, which would hold back a GPU
 
-    return torch.from_numpy(np.require(vectors, requirements="CW")).half().numpy()
+    return torch.from_numpy(np.require(vectors, requirements=["C", "W"])).half().numpy()
 
 
 def ids_json(ids: list[str]) -> bytes:

@@ -10,16 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from gpuenc.io.items import file_of
+
 STAMP = np.dtype([("size", "<i8"), ("modified", "<i8"), ("checksum", "<i8")])
 MAX_CHECKSUM_BYTES = 2**31  # many workers share a larger file, and none of them should read it all
 
 _UNKNOWN = -1
 _BLOCK = 2**20
-
-
-def file_of(item: Any) -> str:
-    """The item's own file, or the archive that holds it."""
-    return os.fspath(getattr(item, "file", item))
 
 
 def stamp(items: Iterable[Any]) -> np.ndarray:

@@ -4,7 +4,6 @@ import resource
 import shutil
 import tracemalloc
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gpuenc as ge
 from gpuenc.cli import main
 from gpuenc.io import stamps
+from gpuenc.io.items import Member
 from gpuenc.io.manifest import Manifest
 from gpuenc.io.shard import ShardWriter
 from gpuenc.io.shard_folder import ShardFolder
@@ -219,7 +219,7 @@ def test_resuming_over_a_damaged_file_names_it_or_mends_it(format_1, rng, capsys
 
 def test_the_members_of_an_archive_change_with_it(tmp_path, monkeypatch):
     archive = write_classes(tmp_path, count=1) / "across/0.png"
-    items = [SimpleNamespace(file=str(archive))] * 2 + [str(tmp_path / "slanted/0.png")]
+    items = [Member(str(archive), "a", 0, 1)] * 2 + [str(tmp_path / "slanted/0.png")]
     before = stamps.stamp(items)
     os.utime(archive, (1, 1))
     assert stamps.changed(items, before) == []

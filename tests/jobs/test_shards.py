@@ -20,8 +20,8 @@ from gpuenc.io.datasets import read_dataset
 from gpuenc.jobs import cluster, shards
 from gpuenc.jobs.cluster import WorkerLostError, ray_needs
 from gpuenc.jobs.ranks import Rank, current_rank
-from gpuenc.jobs.resume import open_folder
 from tests.fixtures.commands import MODEL
+from tests.fixtures.descriptors import write_sets, write_tar
 from tests.fixtures.pictures import stripes, write_classes
 
 OUT = Path("out")
@@ -174,10 +174,24 @@ def test_another_job_is_refused_with_the_reason(encode, change, options, reason)
     assert reason in text
 
 
-def test_other_options_for_reading_are_refused(encode):
-    encode()
-    with pytest.raises(ValueError, match="begun with no --key"):
-        open_folder(OUT, MODEL, read_dataset("photos"), 4, "float32", {"key": "sift"})
+def test_descriptor_files_are_not_read_in_two_ways(encode):
+    sets = [np.load(f"sets/{name}") for name in sorted(write_sets(Path("sets")))]
+    ge.save(ge.FisherVector(1).fit(sets), "model")
+    assert encode(model="model", data="sets")[0] == 0
+    assert_allclose(ge.read_vectors(OUT)[1][:], ge.load("model").transform(sets), atol=1e-5)
+    assert "begun with no --layout" in encode("--layout", "columns", model="model", data="sets")[1]
+
+
+def test_tars_resume_from_a_copy_and_are_refused_once_changed(encode, photos):
+    members = {path.relative_to(photos).as_posix(): path.read_bytes() for path in sorted(photos.glob("*/*"))}
+    write_tar("all.tar", members.items())
+    encode(data="all.tar")
+    (OUT / "shard-000002.npy").unlink()
+    os.utime("all.tar", (1, 1))
+    assert encode(data="all.tar")[0] == 0
+    assert_right()
+    write_tar("all.tar", (members | {"slanted/0.png": members["slanted/0.png"][::-1]}).items())
+    assert "rewritten or removed" in encode(data="all.tar")[1]
 
 
 def test_a_rewritten_item_is_encoded_again_once_its_shard_is_deleted(encode):
