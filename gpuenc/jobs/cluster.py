@@ -6,11 +6,12 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, Protocol, TypeAlias
@@ -78,14 +79,15 @@ class _OwnProcess:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
         self._device, (self._far_end, self._lifeline) = device, context.Pipe(duplex=False)
         self._pool = ProcessPoolExecutor(1, context, _prepare_process, (self._far_end, threads))
+        self._last: Future[Report] | None = None
 
     def submit(self, job: Job, stretch: Stretch, progress: Progress) -> Future[Report]:
         try:
-            return self._pool.submit(encode_shards, job, self._device, stretch)
+            self._last = self._pool.submit(encode_shards, job, self._device, stretch)
         except BrokenProcessPool as error:  # it died while it was idle
-            future: Future[Report] = Future()
-            future.set_exception(error)
-            return future
+            self._last = Future()
+            self._last.set_exception(error)
+        return self._last
 
     def result(self, future: Future[Report]) -> Report:
         try:
@@ -94,8 +96,13 @@ class _OwnProcess:
             raise WorkerLostError(f"the process for {self._device} was killed, or crashed") from error
 
     def stop(self) -> None:
-        self._lifeline.close()
+        if self._last is not None and self._last.done():
+            with suppress(BrokenProcessPool):
+                self._pool.submit(_dismiss_readers)
+        else:
+            self._lifeline.close()
         self._pool.shutdown()
+        self._lifeline.close()
         self._far_end.close()
 
 
@@ -106,11 +113,17 @@ def _prepare_process(lifeline: Connection, threads: int) -> None:
         lifeline.poll(None)
         for reader in multiprocessing.active_children():
             reader.terminate()
-        os._exit(0)
+        os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_the_command, daemon=True).start()
     torch.set_num_threads(threads)
+
+
+def _dismiss_readers() -> None:
+    """A process waits for its children as it ends, and those that read for a GPU idle for a while."""
+    if loky := sys.modules.get("loky"):
+        loky.get_reusable_executor(reuse=True).shutdown()
 
 
 @contextmanager
