@@ -57,10 +57,8 @@ def encode(
         if ray is not None:  # its workers have working directories of their own
             model, data, output = (str(Path(path).absolute()) for path in (model, data, output))
         needs_shards = shard_size is not None or ray is not None or device == "all" or "," in device
-        is_folder, dataset = (
-            _is_folder(output, data, needs_shards),
-            read_dataset(data, key=key, layout=layout),
-        )
+        is_folder = _is_folder(output, data, needs_shards)
+        dataset = read_dataset(data, key=key, layout=layout)
         if not is_folder:
             echo(printable(_write_file(model, data, dataset, output, dtype.value, device, monitor)))
             return

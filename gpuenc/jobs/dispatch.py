@@ -5,6 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from itertools import chain
 from typing import NamedTuple
 
 from gpuenc.io.datasets import Dataset
@@ -67,9 +68,7 @@ class Dispatcher:
         self._running[future] = _Task(slot, numbers)
 
     def _stretch(self, numbers: list[int]) -> Stretch:
-        return Stretch(
-            numbers, self._data.take(p for number in numbers for p in self._manifest.places(number))
-        )
+        return Stretch(numbers, self._data.take(chain.from_iterable(map(self._manifest.places, numbers))))
 
     def _receive(self, future: Future[Report]) -> list[int]:
         """Take in an answer, and return the slot that it frees, if any."""
@@ -95,9 +94,8 @@ class Dispatcher:
         place = _starting(slot)
         if numbers:
             first = next((number for number in numbers if not self._job.folder.has(number)), numbers[0])
-            place = (
-                f"encoding shard {first}, which starts at {self._data.ids[self._manifest.places(first)[0]]}"
-            )
+            item = self._data.ids[self._manifest.places(first).start]
+            place = f"encoding shard {first}, which starts at {item}"
         self._losses[place] += 1
         if self._losses[place] > MAX_LOSSES:
             raise ValueError(f"{self._losses[place]} workers were lost while {place}: {error}") from error
