@@ -28,10 +28,11 @@ class Prediction(NamedTuple):
     score: float
 
 
-def encode(model: Any, data: Dataset, path: str, monitor: Monitor) -> tuple[int, int]:
+def encode(model: Any, data: Dataset, path: str, monitor: Monitor, dtype: str = "float32") -> tuple[int, int]:
     """Write the vectors of `data`, leaving out a final classifier, and return their shape."""
     with closing(encode_batches(model, data, monitor)) as batches:
-        return write_vectors(path, ((data.take(places).ids, vectors) for places, vectors in _some(batches)))
+        named = ((data.take(places).ids, vectors) for places, vectors in _some(batches))
+        return write_vectors(path, named, dtype)
 
 
 def encode_batches(
