@@ -8,6 +8,9 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+
+from gpuenc.operators import guard
 
 T = TypeVar("T")
 Array: TypeAlias = Tensor | np.ndarray
@@ -56,6 +59,8 @@ def share(data: Any) -> Tensor:
         return data
     if isinstance(data, list | tuple) and data and all(isinstance(row, Tensor) for row in data):
         return torch.stack(list(data))
+    if is_compiling():  # the compiler has already made a tensor of any array
+        return torch.as_tensor(data)
     if hasattr(data, "toarray"):
         raise TypeError("sparse matrices are not supported: pass `matrix.toarray()`")
     array = np.asarray(data)
@@ -73,9 +78,8 @@ def send(data: Any, device: torch.device, dtype: torch.dtype | None = None) -> T
     """Put an array on `device`. An upload does not wait for the work already queued there."""
     tensor = share(data)
     # Only a private pinned copy is safe in flight: the caller may overwrite memory that they pinned.
-    upload = (
-        device.type == "cuda" and tensor.is_cpu and tensor.nbytes <= MAX_PINNED and not tensor.is_pinned()
-    )
+    upload = device.type == "cuda" and tensor.is_cpu and not is_compiling()
+    upload = upload and tensor.nbytes <= MAX_PINNED and not tensor.is_pinned()
     if upload:
         tensor = tensor.contiguous().pin_memory()
     return tensor.to(device, non_blocking=upload).to(dtype or tensor.dtype)
@@ -119,9 +123,13 @@ def as_rows(data: Any, device: torch.device | None = None, width: int | None = N
         raise ValueError(f"expected a matrix with one row for each sample, not shape {tuple(rows.shape)}")
     if width is not None and rows.shape[1] != width:
         raise ValueError(f"the rows have shape {tuple(rows.shape)}, but the model takes shape (N, {width})")
+    return _check_rows(rows)
+
+
+@guard
+def _check_rows(rows: Tensor) -> None:
     if fault := first_bad_row(rows):
         raise ValueError(f"row {fault[0]} holds {fault[1]}")
-    return rows
 
 
 def first_bad_row(rows: Tensor) -> tuple[int, str] | None:
@@ -142,6 +150,10 @@ def as_shaped(name: str, data: Any, shape: tuple[int, ...], rows: Tensor) -> Ten
             f"{name} must have shape {shape} for descriptors of shape {tuple(rows.shape)}, "
             f"not {tuple(tensor.shape)}"
         )
+    return send(_check_finite(tensor, name), rows.device, rows.dtype).contiguous()
+
+
+@guard
+def _check_finite(tensor: Tensor, name: str) -> None:
     if not tensor.isfinite().all():
         raise ValueError(f"{name} holds NaN or infinity")
-    return send(tensor, rows.device, rows.dtype).contiguous()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gpuenc.arrays import as_float, first_bad_row, send, share
+from gpuenc.operators import guard
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,11 +38,8 @@ class Descriptors:
         values, offsets = as_float(self.values), share(self.offsets).to("cpu", torch.int64).contiguous()
         if values.ndim != 2:
             raise ValueError(f"values must have shape (N, D), not {tuple(values.shape)}")
-        bounds = offsets.numpy()
-        if bounds.ndim != 1 or [*bounds[:1], *bounds[-1:]] != [0, len(values)] or (np.diff(bounds) < 0).any():
-            raise ValueError(f"offsets must rise from 0 to the number of rows, {len(values)}, not {bounds}")
         object.__setattr__(self, "values", values)
-        object.__setattr__(self, "offsets", offsets)
+        object.__setattr__(self, "offsets", _check_offsets(offsets, values.shape[0]))
         for name, shape in (("positions", (len(values), 2)), ("scales", (len(values),))):
             if (given := getattr(self, name)) is not None:
                 column = as_float(given, values.device)
@@ -160,13 +158,27 @@ def as_descriptors(sets: Any) -> Descriptors:
                 f"expected a list of (N, D) matrices or a (B, N, D) array, not shape {tuple(sets.shape)}; "
                 "pass a single set as [matrix]"
             )
-        sets = Descriptors(as_float(sets).flatten(0, 1), torch.arange(len(sets) + 1) * sets.shape[1])
+        sets = Descriptors(
+            as_float(sets).flatten(0, 1), torch.arange(len(sets) + 1, device="cpu") * sets.shape[1]
+        )
     elif not isinstance(sets, Descriptors):
         sets = Descriptors.from_list(list(sets))
-    if fault := first_bad_row(sets.values):
-        item = sets.owner(fault[0])
-        raise ValueError(f"item {item} holds {fault[1]}, in its row {fault[0] - int(sets.offsets[item])}")
-    return sets
+    values = _check_items(sets.values, sets.offsets)
+    return sets if values is sets.values else sets.with_values(values)
+
+
+@guard
+def _check_offsets(offsets: Tensor, rows: int) -> None:
+    bounds = offsets.numpy()
+    if bounds.ndim != 1 or [*bounds[:1], *bounds[-1:]] != [0, rows] or (np.diff(bounds) < 0).any():
+        raise ValueError(f"offsets must rise from 0 to the number of rows, {rows}, not {bounds}")
+
+
+@guard
+def _check_items(values: Tensor, offsets: Tensor) -> None:
+    if fault := first_bad_row(values):
+        item = Descriptors(values, offsets).owner(fault[0])
+        raise ValueError(f"item {item} holds {fault[1]}, in its row {fault[0] - int(offsets[item])}")
 
 
 def _stack(matrices: Sequence[Any], what: str) -> tuple[Tensor, list[int]]:

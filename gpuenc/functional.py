@@ -2,12 +2,14 @@
 
 `sets` is a `Descriptors`, a list of (N_i, D) matrices, or a (B, N, D) array. Tensors, lists of tensors
 and `Descriptors` give tensors; anything else gives NumPy arrays. Float64 descriptors are computed in
-float64, and all others in float32.
+float64, and all others in float32. All but `dense_sift` work under `torch.compile(fullgraph=True)`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gpuenc import kernels
 from gpuenc.arrays import as_rows, device_of, like
@@ -22,6 +24,7 @@ from gpuenc.encoders.words import as_words, check_assignment
 from gpuenc.features import sift
 from gpuenc.features.pictures import as_items, pack, prepare, warn_too_small
 from gpuenc.kernels.layout import SiftFrames, SiftScale
+from gpuenc.parameters import check_count
 
 
 def dense_sift(images: Any, step: int = 4, bin_size: int = 4) -> Descriptors:
@@ -49,15 +52,13 @@ def fisher_vector(
     power: float = 0.5,
     pyramid: Pyramid = None,
     weight_block: bool = False,
+    layout: str = "vlfeat",
 ) -> Any:
     """(B, 2 K D) Fisher vectors in VLFeat's layout, for (K,) weights and (K, D) means and variances.
 
     The other parameters are those of `FisherVector`.
     """
-    fisher.check_normalization(improved, power, weight_block)
-    batch, regions = _placed(sets, pyramid)
-    mixture = Mixture.checked(weights, means, variances, batch.values)
-    return like(fisher.fisher_vector(batch, mixture, regions, improved, power, weight_block), sets)
+    return _fisher(sets, (weights, means, variances), pyramid, improved, power, weight_block, layout)
 
 
 def kdn_fisher_vector(
@@ -74,19 +75,70 @@ def kdn_fisher_vector(
     power: float = 0.5,
     pyramid: Pyramid = None,
     weight_block: bool = False,
+    layout: str = "vlfeat",
 ) -> Any:
     """(B, 2 K D) KDN Fisher vectors, for a mixture and its components' (K, D) principal directions.
 
     The signs and lengths of the directions do not matter. The other parameters are those of
     `KDNFisherVector`. Gradients hold each descriptor's kept components fixed.
     """
-    fisher.check_normalization(improved, power, weight_block)
-    batch, regions = _placed(sets, pyramid)
-    mixture = Mixture.checked(weights, means, variances, batch.values)
-    kdn.check_neighborhood(candidates, keep, keep_best, len(mixture.means))
-    directions = kdn.checked_directions(directions, mixture, batch.values)
-    support = kdn.densest_neighborhoods(batch.values, mixture, directions, candidates, keep, keep_best)
-    return like(fisher.fisher_vector(batch, mixture, regions, improved, power, weight_block, support), sets)
+
+    def choose(x: Tensor, mixture: Mixture) -> Tensor:
+        kdn.check_neighborhood(candidates, keep, keep_best, len(mixture.means))
+        axes = kdn.checked_directions(directions, mixture, x)
+        return kdn.densest_neighborhoods(x, mixture, axes, candidates, keep, keep_best)
+
+    return _fisher(sets, (weights, means, variances), pyramid, improved, power, weight_block, layout, choose)
+
+
+def sparse_fisher_vector(
+    sets: Any,
+    weights: Any,
+    means: Any,
+    variances: Any,
+    neighbors: int = 5,
+    *,
+    improved: bool = True,
+    power: float = 0.5,
+    pyramid: Pyramid = None,
+    weight_block: bool = False,
+    layout: str = "vlfeat",
+) -> Any:
+    """(B, 2 K D) Fisher vectors that share each descriptor among its `neighbors` likeliest components.
+
+    The other parameters are those of `SparseFisherVector`. Gradients hold those components fixed.
+    """
+
+    def choose(x: Tensor, mixture: Mixture) -> Tensor:
+        check_count("neighbors", neighbors, "len(weights)", len(mixture.weights))
+        return kernels.likeliest(x, *mixture, int(neighbors))
+
+    return _fisher(sets, (weights, means, variances), pyramid, improved, power, weight_block, layout, choose)
+
+
+def local_gaussians(
+    sets: Any,
+    weights: Any,
+    means: Any,
+    variances: Any,
+    neighbors: int = 5,
+    *,
+    improved: bool = True,
+    power: float = 0.5,
+    pyramid: Pyramid = None,
+    weight_block: bool = False,
+    layout: str = "vlfeat",
+) -> Any:
+    """(B, 2 K D) Fisher vectors that share each descriptor among its `neighbors` nearest means.
+
+    The other parameters are those of `LocalGaussians`. Gradients hold those components fixed.
+    """
+
+    def choose(x: Tensor, mixture: Mixture) -> Tensor:
+        check_count("neighbors", neighbors, "len(weights)", len(mixture.weights))
+        return kernels.nearest(x, mixture.means, int(neighbors))
+
+    return _fisher(sets, (weights, means, variances), pyramid, improved, power, weight_block, layout, choose)
 
 
 def bag_of_words(
@@ -154,7 +206,25 @@ def intersection_kernel(a: Any, b: Any) -> Any:
     return like(kernels.additive_gram(left, right.to(left.dtype), False), a)
 
 
+def _fisher(
+    sets: Any,
+    arrays: tuple[Any, Any, Any],
+    pyramid: Pyramid,
+    improved: bool,
+    power: float,
+    weight_block: bool,
+    layout: str,
+    choose: Callable[[Tensor, Mixture], Tensor] | None = None,
+) -> Any:
+    """`choose` gives the components that may take each row."""
+    fisher.check_normalization(improved, power, weight_block, layout)
+    batch, regions = _placed(sets, pyramid)
+    mixture = Mixture.checked(*arrays, batch.values)
+    support = None if choose is None else choose(batch.values, mixture)
+    vectors = fisher.fisher_vector(batch, mixture, regions, improved, power, weight_block, support, layout)
+    return like(vectors, sets)
+
+
 def _placed(sets: Any, pyramid: Pyramid) -> tuple[Descriptors, Regions]:
     batch, regions = as_descriptors(sets), Regions.of(pyramid)
-    regions.check(batch)
-    return batch, regions
+    return regions.check(batch), regions

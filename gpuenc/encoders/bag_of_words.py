@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from gpuenc import kernels
@@ -26,7 +26,8 @@ def bag_of_words(
         counts = count_bins(bins, len(sets) * regions.cells, len(centers)).to(centers.dtype)
     else:
         counts, _ = soft_sums(sets, centers, regions, sigma)
-    shares = reciprocal(sets.lengths.double()).numpy()[:, None] * _region_weights(regions, levels)
+    weights = torch.tensor(_region_weights(regions, levels), dtype=torch.float64, device="cpu")
+    shares = reciprocal(sets.lengths.double())[:, None] * weights
     return (regions.merge(counts) * send(shares[..., None], sets.device, centers.dtype)).flatten(1)
 
 
@@ -40,12 +41,11 @@ def pyramid_of(levels: int, pyramid: Pyramid) -> Pyramid:
     return [(2**level, 2**level) for level in range(levels + 1)] if levels else pyramid
 
 
-def _region_weights(regions: Regions, levels: int) -> np.ndarray:
+def _region_weights(regions: Regions, levels: int) -> list[float]:
     """The paper's weights, or equal ones for a plain pyramid. Either way the grids' weights sum to 1."""
     if not levels:
-        return np.full(regions.count, 1 / len(regions.grids))
-    level = np.arange(levels + 1)
-    return np.repeat(2.0 ** (level.clip(min=1) - levels - 1), 4**level)
+        return [1 / len(regions.grids)] * regions.count
+    return [2.0 ** (max(level, 1) - levels - 1) for level in range(levels + 1) for _ in range(4**level)]
 
 
 class BagOfWords(WordEncoder):
@@ -112,5 +112,5 @@ class BagOfWords(WordEncoder):
         return super().footprint * (2 * self.n_features_in_ if self.assignment == "soft" else 1)
 
     def encode(self, sets: Descriptors) -> Tensor:
-        sigma = (self.sigma or self.sigma_) if self.assignment == "soft" else None
+        sigma = self.soft_sigma(self.sigma) if self.assignment == "soft" else None
         return bag_of_words(sets, self._centers_for(sets), self.regions, self.levels, sigma)

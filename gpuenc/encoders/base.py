@@ -58,13 +58,26 @@ class Encoder(TransformerMixin, Estimator):
         check_integer("n_samples", self.n_samples)
         Regions.of(self.pyramid)
 
+    def check_width(self, sets: Descriptors) -> None:
+        if sets.values.shape[1] != self.n_features_in_:
+            raise ValueError(self._wrong_width(tuple(sets.values.shape)))
+
+    def _wrong_width(self, shape: tuple[int, ...]) -> str:
+        fitted = f"(N, {self.n_features_in_})"
+        return f"the descriptors have shape {shape}, but the encoder was fitted on shape {fitted}"
+
+    def _sample(self, sets: Descriptors) -> tuple[Tensor, int]:
+        """The rows to fit on, and a seed for that."""
+        rng = np.random.default_rng(draw_seed(self.random_state))
+        rows = send(sample_rows(sets.values.detach(), self.n_samples, rng), resolve_device(self.device, sets))
+        return rows, int(rng.integers(2**31))
+
     def fit(self, X: Any, y: Any = None) -> Self:
         self.check_parameters()
         sets = as_descriptors(X)
         self.regions.check(sets)
-        rng = np.random.default_rng(draw_seed(self.random_state))
-        rows = send(sample_rows(sets.values.detach(), self.n_samples, rng), resolve_device(self.device, sets))
-        self._fit_codebook(rows, int(rng.integers(2**31)))
+        rows, seed = self._sample(sets)
+        self._fit_codebook(rows, seed)
         self.n_features_in_ = rows.shape[1]
         return self
 
@@ -78,11 +91,7 @@ class Encoder(TransformerMixin, Estimator):
         if isinstance(X, list | tuple) and not X:
             return np.zeros((0, self.dimension), np.float32)
         sets = as_descriptors(X)
-        if sets.values.shape[1] != self.n_features_in_:
-            raise ValueError(
-                f"the descriptors have shape {tuple(sets.values.shape)}, "
-                f"but the encoder was fitted on shape (N, {self.n_features_in_})"
-            )
+        self.check_width(sets)
         self.regions.check(sets)
         device = resolve_device(self.device, sets)
         costs = sets.offsets.numpy()[:-1] * self.n_features_in_ + np.arange(len(sets)) * self.footprint

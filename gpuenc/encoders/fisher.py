@@ -1,6 +1,6 @@
 """The Fisher vector (Perronnin, Sánchez and Mensink, 2010)."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -9,10 +9,13 @@ from gpuenc import kernels
 from gpuenc.arrays import Device
 from gpuenc.codebooks.mixture import GaussianMixture, Mixture
 from gpuenc.descriptors import Descriptors
+from gpuenc.encoders import foreign
 from gpuenc.encoders.base import Encoder
 from gpuenc.encoders.normalize import reciprocal, scaled, signed_power, unit_blocks
 from gpuenc.encoders.regions import Pyramid, Regions
-from gpuenc.parameters import check_flags, check_number
+from gpuenc.parameters import check_choice, check_flags, check_number
+
+LAYOUTS = ("vlfeat", "scikit-image")
 
 
 def fisher_vector(
@@ -23,25 +26,29 @@ def fisher_vector(
     power: float,
     weight_block: bool,
     support: Tensor | None = None,
+    layout: str = "vlfeat",
 ) -> Tensor:
     """For each region: u_k = Σ q z / (N √π_k), v_k = Σ q (z² − 1) / (N √(2 π_k)), and any weight block."""
     cells = regions.segments(sets)
     moments = kernels.mixture_moments(sets.values, cells, *mixture, support)
     per_row = reciprocal(regions.merge(cells.lengths.to(sets.values.dtype)))[..., None]
-    per_weight = reciprocal(torch.stack([mixture.weights, 2 * mixture.weights]).sqrt())
+    per_weight = reciprocal(signed_power(torch.stack([mixture.weights, 2 * mixture.weights]), 0.5))
+    scikit_image = layout == "scikit-image"
+    if scikit_image:
+        per_weight = torch.stack([per_weight[0], -per_weight[1]])
 
-    blocks = scaled(regions.merge(moments.deviations), (per_row[..., None] * per_weight)[..., None]).flatten(
-        2
-    )
-    if weight_block:
-        surplus = (regions.merge(moments.mass) * per_row - mixture.weights) * (per_row > 0)
-        blocks = torch.cat([blocks, surplus * per_weight[0]], dim=2)
+    factors = (per_row[..., None] * per_weight)[..., None]
+    blocks = scaled(regions.merge(moments.deviations), factors).flatten(2)
+    if weight_block or scikit_image:
+        surplus = (regions.merge(moments.mass) * per_row - mixture.weights) * (per_row > 0) * per_weight[0]
+        blocks = torch.cat([surplus, blocks] if scikit_image else [blocks, surplus], dim=2)
     return unit_blocks(signed_power(blocks, power)) if improved else blocks.flatten(1)
 
 
-def check_normalization(improved: bool, power: float, weight_block: bool) -> None:
+def check_normalization(improved: bool, power: float, weight_block: bool, layout: str = "vlfeat") -> None:
     check_flags(improved=improved, weight_block=weight_block)
     check_number("power", power)
+    check_choice("layout", layout, LAYOUTS)
 
 
 class FisherVector(Encoder):
@@ -52,6 +59,7 @@ class FisherVector(Encoder):
         pyramid: (rows, columns) grids of regions, such as [(1, 1), (2, 2), (3, 1)]. It needs positions.
         improved: apply the signed `power`, scale each region to unit length, and then the whole vector.
         weight_block: append K values to each region, for the mixture's weights.
+        layout: "vlfeat", or "scikit-image", which always has the weight block, puts it first and negates v.
         n_samples: the mixture is fitted on at most this many rows, drawn at random.
         max_iter, tol, engine: as in `GaussianMixture`.
 
@@ -67,6 +75,7 @@ class FisherVector(Encoder):
         improved: bool = True,
         power: float = 0.5,
         weight_block: bool = False,
+        layout: str = "vlfeat",
         n_samples: int = 256_000,
         max_iter: int = 50,
         tol: float = 1e-3,
@@ -79,6 +88,7 @@ class FisherVector(Encoder):
         self.improved = improved
         self.power = power
         self.weight_block = weight_block
+        self.layout = layout
         self.n_samples = n_samples
         self.max_iter = max_iter
         self.tol = tol
@@ -86,21 +96,51 @@ class FisherVector(Encoder):
         self.random_state = random_state
         self.device = device
 
+    @classmethod
+    def from_mixture(cls, mixture: Any, **parameters: Any) -> Self:
+        """An encoder that is ready to use, on a copy of a mixture that was fitted elsewhere.
+
+        `mixture` is a `GaussianMixture` of scikit-learn ("diag" or "spherical") or gpuenc, or a tuple of (K,)
+        weights, (K, D) means and (K, D) variances. As always, `fit` and `clone` start afresh.
+        """
+        weights, means, variances = foreign.mixture_arrays(mixture)
+        encoder = cls(**{"n_components": len(weights), **parameters})
+        encoder.check_parameters()
+        if encoder.n_components != len(weights):
+            raise ValueError(f"n_components={encoder.n_components}, but the mixture has {len(weights)}")
+        encoder.mixture_ = model = encoder._mixture(None)
+        model.weights_, model.means_, model.covariances_ = weights, means, variances
+        encoder.n_features_in_ = model.n_features_in_ = means.shape[1]
+        return encoder
+
+    @classmethod
+    def from_vlfeat(cls, means: Any, covariances: Any, priors: Any, **parameters: Any) -> Self:
+        """`from_mixture` for what MATLAB's `vl_gmm` returns: D × K means and variances, and K priors."""
+        return cls.from_mixture(foreign.from_columns(means, covariances, priors), **parameters)
+
     def check_parameters(self) -> None:
         super().check_parameters()
-        check_normalization(self.improved, self.power, self.weight_block)
+        check_normalization(self.improved, self.power, self.weight_block, self.layout)
         self._mixture(None).check_parameters()
 
     @property
     def region_dimension(self) -> int:
-        return len(self.mixture_.weights_) * (2 * self.n_features_in_ + bool(self.weight_block))
+        weight_block = bool(self.weight_block) or self.layout == "scikit-image"
+        return len(self.mixture_.weights_) * (2 * self.n_features_in_ + weight_block)
 
     def encode(self, sets: Descriptors) -> Tensor:
-        mixture = self.mixture_.mixture_for(sets.values)
-        support = self._support(sets.values, mixture)
-        return fisher_vector(
-            sets, mixture, self.regions, self.improved, self.power, self.weight_block, support
+        return self.encode_by(sets, self.mixture_.mixture_for(sets.values))
+
+    def encode_by(self, sets: Descriptors, mixture: Mixture) -> Tensor:
+        """`encode` with another mixture in place of the fitted one."""
+        settings = (
+            self.improved,
+            self.power,
+            self.weight_block,
+            self._support(sets.values, mixture),
+            self.layout,
         )
+        return fisher_vector(sets, mixture, self.regions, *settings)
 
     def _support(self, x: Tensor, mixture: Mixture) -> Tensor | None:
         """(N, k) components that may take each row, or None for all."""

@@ -1,20 +1,21 @@
 """KDN-FV: the Fisher vector over each descriptor's k-densest neighbourhood (Ji, Hu, Yang, Tian and Wang)."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from gpuenc import kernels
-from gpuenc.arrays import Device, as_shaped, send, share, to_numpy
+from gpuenc.arrays import Device, as_shaped, send, to_numpy
 from gpuenc.codebooks.directions import principal_directions
 from gpuenc.codebooks.mixture import Mixture
+from gpuenc.descriptors import as_descriptors
 from gpuenc.encoders.fisher import FisherVector
-from gpuenc.encoders.local_fisher import check_count, likeliest
 from gpuenc.encoders.regions import Pyramid
 from gpuenc.kernels.torch_bodies.subset import MAX_DEGREE
-from gpuenc.parameters import check_flags
+from gpuenc.operators import guard
+from gpuenc.parameters import check_count, check_flags
 
 
 @torch.no_grad()
@@ -24,7 +25,7 @@ def densest_neighborhoods(
     """(N, keep) components, among each row's nearest means, whose directions lie at the widest angles."""
     m, k = int(candidates), int(keep)  # Triton takes no NumPy integers
     neighbors = kernels.nearest(x, mixture.means, m)
-    best = likeliest(x, mixture, 1)[:, 0] if keep_best else None
+    best = kernels.likeliest(x, *mixture, 1)[:, 0] if keep_best else None
     return kernels.densest_subset(neighbors, angle_graph(directions, MAX_DEGREE // m), k, best)
 
 
@@ -45,10 +46,13 @@ def check_neighborhood(candidates: int, keep: int, keep_best: bool, n_components
 
 def checked_directions(directions: Any, mixture: Mixture, rows: Tensor) -> Tensor:
     """A user's (K, D) directions, with the device and type of `rows`."""
-    checked = as_shaped("directions", directions, tuple(mixture.means.shape), rows)
-    if not share(directions).any(dim=1).all():
+    return _check_directions(as_shaped("directions", directions, tuple(mixture.means.shape), rows))
+
+
+@guard
+def _check_directions(directions: Tensor) -> None:
+    if not directions.any(dim=-1).all():
         raise ValueError("directions must not have a row of zeros")
-    return checked
 
 
 class KDNFisherVector(FisherVector):
@@ -78,6 +82,7 @@ class KDNFisherVector(FisherVector):
         improved: bool = True,
         power: float = 0.5,
         weight_block: bool = False,
+        layout: str = "vlfeat",
         n_samples: int = 256_000,
         max_iter: int = 50,
         tol: float = 1e-3,
@@ -91,6 +96,7 @@ class KDNFisherVector(FisherVector):
             improved=improved,
             power=power,
             weight_block=weight_block,
+            layout=layout,
             n_samples=n_samples,
             max_iter=max_iter,
             tol=tol,
@@ -101,6 +107,17 @@ class KDNFisherVector(FisherVector):
         self.candidates = candidates
         self.keep = keep
         self.keep_best = keep_best
+
+    @classmethod
+    def from_mixture(cls, mixture: Any, *, sets: Any = None, **parameters: Any) -> Self:
+        """As for `FisherVector`, with sets of descriptors to take the components' directions from."""
+        if sets is None:
+            raise ValueError("a diagonal mixture has no principal directions: pass descriptors as sets=")
+        encoder = super().from_mixture(mixture, **parameters)
+        batch = as_descriptors(sets)
+        encoder.check_width(batch)
+        encoder._fit_directions(encoder._sample(batch)[0])
+        return encoder
 
     def check_parameters(self) -> None:
         super().check_parameters()
@@ -114,4 +131,7 @@ class KDNFisherVector(FisherVector):
 
     def _fit_codebook(self, rows: Tensor, seed: int) -> None:
         super()._fit_codebook(rows, seed)
+        self._fit_directions(rows)
+
+    def _fit_directions(self, rows: Tensor) -> None:
         self.directions_ = to_numpy(principal_directions(rows, self.mixture_.mixture_for(rows)))

@@ -12,7 +12,8 @@ from gpuenc.descriptors import Descriptors
 from gpuenc.encoders.normalize import unit_blocks
 from gpuenc.encoders.regions import Pyramid, Regions
 from gpuenc.encoders.words import WordEncoder, bins_of, count_bins
-from gpuenc.parameters import check_flags, check_integer
+from gpuenc.operators import Operator
+from gpuenc.parameters import check_count, check_flags
 
 RIDGE = 1e-4  # times the trace of each local covariance
 _TOLERANCE = 1e-8  # above the solves' rounding, which could otherwise keep a borderline atom flipping
@@ -22,7 +23,11 @@ def llc(sets: Descriptors, atoms: Tensor, regions: Regions, neighbors: int, nonn
     """Write each row as an affine combination of its nearest atoms, and max-pool the weights by region."""
     x = sets.values
     words = kernels.nearest(x, atoms, neighbors)
-    free = _support(x, atoms, words) if nonnegative else torch.ones_like(words, dtype=torch.bool)
+    free = (
+        _support(x.detach(), atoms.detach(), words)
+        if nonnegative
+        else torch.ones_like(words, dtype=torch.bool)
+    )
     codes = kernels.solve_locally(x, atoms, words, free, RIDGE)
     if nonnegative:
         codes = codes.clamp(min=0) * free
@@ -40,8 +45,7 @@ def max_pool(codes: Tensor, words: Tensor, sets: Descriptors, regions: Regions, 
     return regions.merge(maxima.view_as(uses), "max").nan_to_num(neginf=0)  # only empty regions stay −∞
 
 
-@torch.no_grad()
-def _support(x: Tensor, atoms: Tensor, words: Tensor) -> Tensor:
+def _simplex_support(x: Tensor, atoms: Tensor, words: Tensor) -> Tensor:
     """(N, k) marks of the atoms that the minimum of wᵀAw on the simplex uses, by principal pivoting.
 
     That w is proportional to the v ≥ 0 that minimises ½ vᵀAv − Σ v. A guess is right when no free
@@ -63,11 +67,12 @@ def _support(x: Tensor, atoms: Tensor, words: Tensor) -> Tensor:
     return free
 
 
+_support = Operator(_simplex_support, lambda x, atoms, words: torch.empty_like(words, dtype=torch.bool))
+
+
 def check_coding(neighbors: int, nonnegative: bool, atoms: int, source: str) -> None:
-    check_integer("neighbors", neighbors)
+    check_count("neighbors", neighbors, source, atoms)
     check_flags(nonnegative=nonnegative)
-    if neighbors > atoms:
-        raise ValueError(f"neighbors={neighbors} needs at least {neighbors} atoms, but {source} is {atoms}")
 
 
 class LLC(WordEncoder):

@@ -2,35 +2,16 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gpuenc import kernels
 from gpuenc.arrays import Device, send, to_numpy
-from gpuenc.chunks import chunks
 from gpuenc.codebooks.assignment import check_enough_rows
 from gpuenc.codebooks.kmeans import KMeans
 from gpuenc.codebooks.mixture import Mixture, describe_cells
 from gpuenc.encoders.fisher import FisherVector
 from gpuenc.encoders.regions import Pyramid
-from gpuenc.parameters import check_integer
-
-
-@torch.no_grad()
-def likeliest(x: Tensor, mixture: Mixture, k: int) -> Tensor:
-    """(N, k) components of largest posterior, in no set order."""
-    components = torch.empty(len(x), k, dtype=torch.int64, device=x.device)
-    for rows in chunks(len(x), max(mixture.means.shape), x.device):
-        densities = kernels.mixture_densities(x[rows], *mixture)
-        best = densities.max(dim=1, keepdim=True) if k == 1 else densities.topk(k, dim=1, sorted=False)
-        components[rows] = best.indices
-    return components
-
-
-def check_count(name: str, value: int, limit_name: str, limit: int) -> None:
-    check_integer(name, value)
-    if value > limit:
-        raise ValueError(f"{name}={value} must not be more than {limit_name}={limit}")
+from gpuenc.parameters import check_count
 
 
 class SparseFisherVector(FisherVector):
@@ -51,6 +32,7 @@ class SparseFisherVector(FisherVector):
         improved: bool = True,
         power: float = 0.5,
         weight_block: bool = False,
+        layout: str = "vlfeat",
         n_samples: int = 256_000,
         max_iter: int = 50,
         tol: float = 1e-3,
@@ -64,6 +46,7 @@ class SparseFisherVector(FisherVector):
             improved=improved,
             power=power,
             weight_block=weight_block,
+            layout=layout,
             n_samples=n_samples,
             max_iter=max_iter,
             tol=tol,
@@ -83,7 +66,7 @@ class SparseFisherVector(FisherVector):
         return self._choose(x, mixture, int(self.neighbors))
 
     def _choose(self, x: Tensor, mixture: Mixture, k: int) -> Tensor:
-        return likeliest(x, mixture, k)
+        return kernels.likeliest(x, *mixture, k)
 
 
 class LocalGaussians(SparseFisherVector):
@@ -97,7 +80,7 @@ class LocalGaussians(SparseFisherVector):
     """
 
     def _choose(self, x: Tensor, mixture: Mixture, k: int) -> Tensor:
-        return kernels.nearest(x.detach(), mixture.means, k)
+        return kernels.nearest(x, mixture.means, k)
 
     def _fit_codebook(self, rows: Tensor, seed: int) -> None:
         check_enough_rows(len(rows), "n_components", self.n_components)

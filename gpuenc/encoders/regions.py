@@ -1,18 +1,23 @@
 """Spatial pyramids: pool the finest cells once, then merge them into regions."""
 
 from collections.abc import Sequence
-from fractions import Fraction
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
+from numbers import Integral
+from operator import index
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn.functional import embedding_bag
 
 from gpuenc.arrays import send
 from gpuenc.descriptors import Descriptors
-from gpuenc.kernels.layout import Segments, starts_of
+from gpuenc.kernels.layout import Segments
+from gpuenc.operators import guard
 
 Pyramid: TypeAlias = Sequence[Sequence[int]] | None
 
@@ -27,39 +32,34 @@ class Regions:
 
     def __init__(self, grids: tuple[tuple[int, int], ...]) -> None:
         self.grids = grids
-        cuts = [
-            sorted({Fraction(i, grid[axis]) for grid in grids for i in range(grid[axis])}) for axis in (0, 1)
+        # Division rounds correctly, so borders that are equal as fractions are equal as floats.
+        cuts = [sorted({i / grid[axis] for grid in grids for i in range(grid[axis] + 1)}) for axis in (0, 1)]
+        self._borders, width = [axis[1:-1] for axis in cuts], len(cuts[1]) - 1
+        members = [
+            [row * width + column for row in rows for column in columns]
+            for grid in grids
+            for rows, columns in product(_bands(cuts[0], grid[0]), _bands(cuts[1], grid[1]))
         ]
-        self._borders = [np.array([float(cut) for cut in axis[1:]], np.float32) for axis in cuts]
-        cells = np.arange(len(cuts[0]) * len(cuts[1])).reshape(len(cuts[0]), -1)
-        members = []
-        for grid in grids:
-            rows, columns = (np.array([int(cut * grid[axis]) for cut in cuts[axis]]) for axis in (0, 1))
-            members += [cells[rows == i][:, columns == j].ravel() for i, j in product(*map(range, grid))]
-        self.count, self.cells = len(members), cells.size
-        self._members, self._sizes = np.concatenate(members), np.array([len(block) for block in members])
+        self.count, self.cells = len(members), (len(cuts[0]) - 1) * width
+        self._members = torch.tensor([cell for block in members for cell in block], device="cpu")
+        self._sizes = torch.tensor([len(block) for block in members], device="cpu")
 
     @staticmethod
     def of(pyramid: Pyramid) -> "Regions":
         """The regions of a `pyramid` parameter; None is the whole image."""
-        return _cached(((1, 1),) if pyramid is None else _grids(pyramid))
+        grids = ((1, 1),) if pyramid is None else _grids(pyramid)
+        return Regions(grids) if is_compiling() else _cached(grids)
 
-    def check(self, sets: Descriptors) -> None:
-        """Refuse a user's descriptors that the cells cannot place."""
+    def check(self, sets: Descriptors) -> Descriptors:
+        """Refuse a user's descriptors that the cells cannot place, and return any others."""
         if self.cells == 1:
-            return
+            return sets
         if sets.positions is None:
             raise ValueError(
                 "a pyramid needs positions, but these descriptors have none; "
                 "pass Descriptors.from_list(sets, positions)"
             )
-        outside = ~((sets.positions >= 0) & (sets.positions <= 1))
-        if outside.any():
-            row = int(outside.nonzero()[0, 0])
-            raise ValueError(
-                f"positions must lie in [0, 1], but item {sets.owner(row)} has "
-                f"{sets.positions[row].tolist()}; divide pixel coordinates by the image's width and height"
-            )
+        return replace(sets, positions=_check_positions(sets.positions, sets.offsets))
 
     def cell_of_rows(self, sets: Descriptors) -> Tensor:
         """(N,) image × cells + cell. A position on a border belongs to the later cell."""
@@ -69,7 +69,7 @@ class Regions:
             assert sets.positions is not None
             x, y = sets.positions.detach().float().T.contiguous()
             rows, columns = (
-                torch.bucketize(place, send(borders, sets.device), right=True, out_int32=True)
+                torch.bucketize(place, send(borders, sets.device, torch.float32), right=True, out_int32=True)
                 for place, borders in zip((y, x), self._borders, strict=True)
             )
             keys += columns.add_(rows, alpha=len(self._borders[1]) + 1)
@@ -85,10 +85,13 @@ class Regions:
         """(B × cells, ...) to (B, regions, ...), by "sum" or "max"."""
         images, shape = len(cells) // self.cells, cells.shape[1:]
         if self.count > 1 and images > 0:
-            members = (np.arange(images)[:, None] * self.cells + self._members).ravel()
-            bags = send(members, cells.device), send(starts_of(np.tile(self._sizes, images)), cells.device)
-            cells = torch.nn.functional.embedding_bag(
-                bags[0], cells.reshape(len(cells), -1), bags[1], mode=mode
+            firsts = torch.arange(images, device=cells.device)[:, None] * self.cells
+            members, sizes = (
+                firsts + send(self._members, cells.device),
+                send(self._sizes, cells.device).repeat(images),
+            )
+            cells = embedding_bag(
+                members.flatten(), cells.reshape(len(cells), -1), sizes.cumsum(0) - sizes, mode=mode
             )
         return cells.reshape(images, self.count, *shape)
 
@@ -96,12 +99,37 @@ class Regions:
 _cached = lru_cache(maxsize=16)(Regions)
 
 
+def _bands(cuts: list[float], count: int) -> list[range]:
+    """Along one axis, the cells within each of `count` equal bands."""
+    places = {cut: place for place, cut in enumerate(cuts)}
+    return [range(places[i / count], places[(i + 1) / count]) for i in range(count)]
+
+
+@guard
+def _check_positions(positions: Tensor, offsets: Tensor) -> None:
+    outside = ~((positions >= 0) & (positions <= 1))
+    if outside.any():
+        row = int(outside.nonzero()[0, 0])
+        raise ValueError(
+            f"positions must lie in [0, 1], but item {Descriptors(positions, offsets).owner(row)} has "
+            f"{positions[row].tolist()}; divide pixel coordinates by the image's width and height"
+        )
+
+
 def _grids(pyramid: Any) -> tuple[tuple[int, int], ...]:
-    table = np.array(pyramid, dtype=object)
-    if table.shape[1:] != (2,) or not all(isinstance(n, int | np.integer) and n > 0 for n in table.flat):
+    if not (_is_list(pyramid) and len(pyramid) > 0 and all(_is_grid(grid) for grid in pyramid)):
         raise ValueError(
             f"pyramid must list (rows, columns) grids, such as [(1, 1), (2, 2)], not {pyramid!r}"
         )
-    if table.prod(axis=1).sum() > MAX_REGIONS:
-        raise ValueError(f"pyramid may have at most {MAX_REGIONS} regions, not {table.prod(axis=1).sum()}")
-    return tuple((int(rows), int(columns)) for rows, columns in table)
+    grids = tuple((index(rows), index(columns)) for rows, columns in pyramid)
+    if (count := sum(rows * columns for rows, columns in grids)) > MAX_REGIONS:
+        raise ValueError(f"pyramid may have at most {MAX_REGIONS} regions, not {count}")
+    return grids
+
+
+def _is_grid(grid: Any) -> bool:
+    return _is_list(grid) and len(grid) == 2 and all(isinstance(n, Integral) and int(n) > 0 for n in grid)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, (list, tuple, np.ndarray))

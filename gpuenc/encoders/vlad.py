@@ -1,6 +1,6 @@
 """Vectors of locally aggregated descriptors (Jégou et al., 2010)."""
 
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -8,6 +8,7 @@ from gpuenc import kernels
 from gpuenc.arrays import Device
 from gpuenc.codebooks.kmeans import KMeans
 from gpuenc.descriptors import Descriptors
+from gpuenc.encoders import foreign
 from gpuenc.encoders.normalize import reciprocal, scaled, signed_power, unit_blocks
 from gpuenc.encoders.regions import Pyramid, Regions
 from gpuenc.encoders.words import WordEncoder, bins_of, check_assignment, soft_sums
@@ -29,20 +30,27 @@ def vlad(
 ) -> Tensor:
     """For each region: v_k = Σ q (x − c_k), normalised in VLFeat's order."""
     if assignment == "cosine":
-        sets, centers = sets.with_values(_directions(sets.values)), _directions(centers)
+        sets, centers = sets.with_values(directions(sets.values)), directions(centers)
     if assignment == "soft":
         assert sigma is not None
         mass, residuals = soft_sums(sets, centers, regions, sigma)  # the last step cancels their unit, σ
     else:
         mass, residuals = _hard_sums(sets, centers, regions)
+    return normalized(mass, residuals, regions, by_mass, power, per_block)
 
+
+def normalized(
+    mass: Tensor, residuals: Tensor, regions: Regions, by_mass: bool, power: float, per_block: bool
+) -> Tensor:
+    """Vectors from each cell's (K,) masses and (K, D) sums of residuals."""
     blocks = regions.merge(residuals)
+    shape = *blocks.shape[:2], residuals.shape[1] * residuals.shape[2]
     if by_mass:
         blocks = scaled(blocks, reciprocal(regions.merge(mass))[..., None])
     blocks = signed_power(blocks, power)
     if per_block:
         blocks = unit_blocks(blocks.flatten(0, 1))
-    return unit_blocks(blocks.reshape(len(sets), regions.count, centers.numel()))
+    return unit_blocks(blocks.reshape(shape))
 
 
 def _hard_sums(sets: Descriptors, centers: Tensor, regions: Regions) -> tuple[Tensor, Tensor]:
@@ -53,7 +61,7 @@ def _hard_sums(sets: Descriptors, centers: Tensor, regions: Regions) -> tuple[Te
     return clusters.lengths.view(cells, K).to(centers.dtype), residuals.view(cells, K, D)
 
 
-def _directions(rows: Tensor) -> Tensor:
+def directions(rows: Tensor) -> Tensor:
     return rows * reciprocal(rows.norm(dim=1, keepdim=True))
 
 
@@ -113,6 +121,12 @@ class VLAD(WordEncoder):
         self.random_state = random_state
         self.device = device
 
+    @classmethod
+    def from_centers(cls, centers: Any, **parameters: Any) -> Self:
+        """As for every such encoder; a spherical k-means makes "cosine" the default assignment."""
+        default = "cosine" if foreign.is_spherical(centers) else "hard"
+        return super().from_centers(centers, **{"assignment": default, **parameters})
+
     def check_parameters(self) -> None:
         super().check_parameters()
         check_assignment(self.assignment, ASSIGNMENTS, self.sigma, learned=True)
@@ -123,7 +137,8 @@ class VLAD(WordEncoder):
         return self.kmeans_.cluster_centers_.size
 
     def encode(self, sets: Descriptors) -> Tensor:
-        settings = self.assignment, self.sigma or self.sigma_, self.by_mass, self.power, self.per_block
+        sigma = self.soft_sigma(self.sigma) if self.assignment == "soft" else None
+        settings = self.assignment, sigma, self.by_mass, self.power, self.per_block
         return vlad(sets, self._centers_for(sets), self.regions, *settings)
 
     def _kmeans(self, seed: int | None) -> KMeans:

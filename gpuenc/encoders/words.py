@@ -1,7 +1,7 @@
 """What the encoders over a k-means vocabulary share: fitting it, and assigning rows to its words."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -10,9 +10,12 @@ from gpuenc import kernels
 from gpuenc.arrays import as_shaped, send, share
 from gpuenc.codebooks.kmeans import KMeans
 from gpuenc.descriptors import Descriptors
+from gpuenc.encoders import foreign
 from gpuenc.encoders.base import Encoder
 from gpuenc.encoders.regions import Regions
 from gpuenc.parameters import check_choice, check_number
+
+_ORIENTATION = "from_centers takes K × D centres, and from_vlfeat takes D × K"
 
 
 class WordEncoder(Encoder):
@@ -22,6 +25,40 @@ class WordEncoder(Encoder):
     max_iter: int
     tol: float
     engine: str
+    sigma_: float | None
+
+    @classmethod
+    def from_centers(cls, centers: Any, **parameters: Any) -> Self:
+        """An encoder that is ready to use, on a copy of centres that were fitted elsewhere.
+
+        `centers` is a `KMeans` or `MiniBatchKMeans` of scikit-learn, a `faiss.Kmeans`, gpuenc's `KMeans`, or
+        a (K, D) array. As always, `fit` and `clone` start afresh.
+        """
+        array = foreign.center_array(centers)
+        encoder = cls(**{"n_clusters": len(array), **parameters})
+        encoder.check_parameters()
+        if encoder.n_clusters != len(array):
+            raise ValueError(
+                f"n_clusters={encoder.n_clusters}, but there are {len(array)} centres "
+                f"of width {array.shape[1]}; {_ORIENTATION}"
+            )
+        encoder.kmeans_, encoder.sigma_ = encoder._kmeans(None), foreign.deviation(centers)
+        encoder.kmeans_.cluster_centers_ = array
+        encoder.n_features_in_ = encoder.kmeans_.n_features_in_ = array.shape[1]
+        if parameters.get("assignment") == "soft":
+            encoder.soft_sigma(parameters.get("sigma"))
+        return encoder
+
+    @classmethod
+    def from_vlfeat(cls, centers: Any, **parameters: Any) -> Self:
+        """`from_centers` for the D × K matrix that MATLAB's `vl_kmeans` returns."""
+        return cls.from_centers(foreign.center_array(centers).T, **parameters)
+
+    def soft_sigma(self, given: float | None) -> float:
+        """The σ of soft assignment."""
+        if (sigma := given or self.sigma_) is None:
+            raise ValueError("soft assignment needs sigma: these centres came without their rows' spread")
+        return sigma
 
     def check_parameters(self) -> None:
         super().check_parameters()
@@ -35,6 +72,10 @@ class WordEncoder(Encoder):
     def _kmeans(self, seed: int | None) -> KMeans:
         settings = {name: getattr(self, name) for name in ("max_iter", "tol", "engine", "device")}
         return KMeans(self.n_clusters, random_state=seed, **settings)
+
+    def _wrong_width(self, shape: tuple[int, ...]) -> str:
+        transposed = shape[1] == len(self.kmeans_.cluster_centers_)
+        return super()._wrong_width(shape) + f"; if the centres are transposed, {_ORIENTATION}" * transposed
 
     def _centers_for(self, sets: Descriptors) -> Tensor:
         return send(self.kmeans_.cluster_centers_, sets.device, sets.values.dtype)
@@ -68,11 +109,12 @@ def count_bins(bins: Tensor, cells: int, K: int) -> Tensor:
     return counts.scatter_add_(0, bins.flatten(), counts.new_ones(1).expand(bins.numel())).view(cells, K)
 
 
-def soft_sums(sets: Descriptors, centers: Tensor, regions: Regions, sigma: float) -> tuple[Tensor, Tensor]:
-    """Σ q and Σ q (x − c) / σ in each cell, for q ∝ exp(−|x − c|² / 2σ²): the moments of a round mixture."""
-    weights, variances = (
-        centers.new_full((len(centers),), 1 / len(centers)),
-        torch.full_like(centers, sigma**2),
-    )
+def soft_sums(
+    sets: Descriptors, centers: Tensor, regions: Regions, sigma: float, weights: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Σ q and Σ q (x − c) / σ in each cell, for q ∝ weight × exp(−|x − c|² / 2σ²): a round mixture."""
+    if weights is None:
+        weights = centers.new_ones(len(centers)) / len(centers)
+    variances = torch.ones_like(centers) * sigma**2
     moments = kernels.mixture_moments(sets.values, regions.segments(sets), weights, centers, variances)
     return moments.mass, moments.deviations[:, 0]

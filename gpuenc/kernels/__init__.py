@@ -4,8 +4,10 @@ Each is defined and documented by its torch body. Tensor arguments are contiguou
 one device and one floating-point type.
 """
 
+from gpuenc.kernels import pieces
 from gpuenc.kernels.backends import Primitive
 from gpuenc.kernels.torch_bodies import (
+    components,
     gram,
     locality,
     moments,
@@ -16,13 +18,16 @@ from gpuenc.kernels.torch_bodies import (
     subset,
 )
 
-orientation_cells = Primitive(sift.orientation_cells, "numba", "triton")
-project = Primitive(projection.project, "numba", "triton")
+orientation_cells = Primitive(sift.orientation_cells, "numba", "triton", constant=[1])
+project = Primitive(projection.project, "numba", "triton", pieces=pieces.by_rows)
 nearest = Primitive(neighbors.nearest, "numba", on_request=["triton"])
-sum_residuals = Primitive(residuals.sum_residuals, "numba", "triton")
-mixture_moments = Primitive(moments.mixture_moments, "numba", on_request=["triton"])
-mixture_densities = Primitive(moments.mixture_densities)
+sum_residuals = Primitive(residuals.sum_residuals, "numba", "triton", pieces=pieces.sum_residuals)
+mixture_moments = Primitive(
+    moments.mixture_moments, "numba", on_request=["triton"], pieces=pieces.mixture_moments, constant=[2]
+)
+mixture_densities = Primitive(moments.mixture_densities, pieces=pieces.by_rows)
+likeliest = Primitive(components.likeliest, "numba")
 smooth = Primitive(sift.smooth)
 densest_subset = Primitive(subset.densest_subset, "numba", "triton")
-solve_locally = Primitive(locality.solve_locally, "numba", "triton")
-additive_gram = Primitive(gram.additive_gram, "numba", "triton")
+solve_locally = Primitive(locality.solve_locally, "numba", "triton", pieces=pieces.solve_locally)
+additive_gram = Primitive(gram.additive_gram, "numba", "triton", pieces=pieces.additive_gram)

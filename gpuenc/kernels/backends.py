@@ -1,17 +1,24 @@
 """The choice between a primitive's torch, Numba and Triton bodies."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, update_wrapper
+from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Generic, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from gpuenc.kernels import shapes
+from gpuenc.kernels.gradients import Gradient
+from gpuenc.kernels.layout import Segments, SiftFrames, SiftScale
+from gpuenc.kernels.pieces import Piece, whole
+from gpuenc.operators import PLAIN_FORMS, Form, Operator
 from gpuenc.parameters import check_choice
 
 P = ParamSpec("P")
@@ -21,13 +28,24 @@ BACKENDS = ("torch", "numba", "triton")
 PRIMITIVES: list["Primitive"] = []
 _requested: ContextVar[str | None] = ContextVar("backend", default=None)
 
+_FORMS = {
+    **PLAIN_FORMS,
+    Segments: Form(("Tensor", "Tensor?"), tuple, Segments),
+    np.ndarray: Form(("float[]",), lambda taps: (taps.tolist(),), np.array),
+    SiftFrames: Form(
+        ("int[]", "int[]", "int[]", "int[]", "float[]"),
+        lambda frames: (frames.sizes.ravel().tolist(), *zip(*frames.scales, strict=True)),
+        lambda sizes, *fields: SiftFrames(np.array(sizes, int).reshape(-1, 2), (*map(SiftScale, *fields),)),
+    ),
+}
+
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Run every primitive on "torch", "numba" or "triton" within the block, whatever GPUENC_BACKEND says.
 
     A back end that cannot run on this machine is an error. The torch body still serves float64,
-    gradients, and any primitive that lacks the body asked for.
+    backward passes, and any primitive that lacks the body asked for.
     """
     check_choice("the back end", name, BACKENDS)
     devices = [torch.device("cpu"), *(torch.device("cuda", i) for i in range(torch.cuda.device_count()))]
@@ -51,22 +69,41 @@ class Primitive(Generic[P, R]):
     `defaults` are those measured to be faster on their device; the rest run only `on_request`.
     Another body has the same module name, function name and signature, in `<backend>_bodies`. It is
     imported on first use. The first argument is the tensor whose device and type decide.
+
+    It is also the operator `torch.ops.gpuenc.<name>`, with the function of that name in `shapes.py`.
+    Its backward pass takes the torch body in `pieces`, and leaves out the results that are `constant`.
     """
 
-    def __init__(self, torch_body: Callable[P, R], *defaults: str, on_request: Sequence[str] = ()) -> None:
-        update_wrapper(self, torch_body)
-        self.name = torch_body.__name__
+    def __init__(
+        self,
+        torch_body: Callable[P, R],
+        *defaults: str,
+        on_request: Sequence[str] = (),
+        pieces: Callable[..., Iterable[Piece]] = whole,
+        constant: Sequence[int] = (),
+    ) -> None:
+        self.name, self.__doc__ = torch_body.__name__, torch_body.__doc__
         self.module = torch_body.__module__.rpartition(".")[2]
         self.defaults = (*defaults, "torch")
         self.backends = (*self.defaults, *on_request)
+        self.operator: Operator[P, R] = Operator(
+            wraps(torch_body)(lambda *args: self._run(*args)),
+            lambda *args: getattr(shapes, self.name)(*args),
+            _FORMS,
+        )
+        Gradient(self.operator, torch_body, pieces, constant)
         PRIMITIVES.append(self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        tensors = [argument for argument in (*args, *kwargs.values()) if isinstance(argument, Tensor)]
-        data = tensors[0]
+        tensors = (argument for argument in (*args, *kwargs.values()) if isinstance(argument, Tensor))
+        if is_compiling() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+            return self.operator.dispatch(*args, **kwargs)
+        return self._run(*args, **kwargs)
+
+    def _run(self, *args: Any, **kwargs: Any) -> R:
+        data = args[0]
         backend = self.backend_on(data.device)
-        needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        if needs_gradient or data.dtype == torch.float64 or data.numel() == 0:
+        if data.dtype == torch.float64 or data.numel() == 0:
             backend = "torch"
         if backend == "triton" and data.is_cuda:
             with torch.cuda.device(data.device):  # Triton launches on the current device, not the data's

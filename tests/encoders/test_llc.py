@@ -69,7 +69,7 @@ def test_estimator_is_the_function_on_its_atoms(rng):
 
 
 def test_more_neighbours_than_atoms(rng):
-    with pytest.raises(ValueError, match=r"neighbors=5 .* n_clusters is 4"):
+    with pytest.raises(ValueError, match=r"neighbors=5 .* n_clusters=4"):
         ge.LLC(4).fit(None)
-    with pytest.raises(ValueError, match=r"neighbors=5 .* len\(atoms\) is 4"):
+    with pytest.raises(ValueError, match=r"neighbors=5 .* len\(atoms\)=4"):
         llc(placed_sets(rng)[0], random_words(rng, 4))

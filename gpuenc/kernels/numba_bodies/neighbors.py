@@ -67,7 +67,7 @@ def _nearest(
                         center = column + word + lowest_bit(bits)
                         bits &= bits - 1
                         distance = _squared_distance(rows, row, centers, center)
-                        _insert(distances[row], indices[first + row], distance, center)
+                        insert(distances[row], indices[first + row], distance, center)
 
 
 @helper
@@ -90,7 +90,7 @@ def _squared_distance(rows: np.ndarray, row: int, centers: np.ndarray, center: i
 
 
 @helper
-def _insert(distances: np.ndarray, indices: np.ndarray, distance: float, index: int) -> None:
+def insert(distances: np.ndarray, indices: np.ndarray, distance: float, index: int) -> None:
     """Keep the smallest distances in rising order; of equal ones, the first to come."""
     place = len(distances) - 1
     if distance < distances[place]:

@@ -64,7 +64,9 @@ def _expand(weights: Tensor, means: Tensor, variances: Tensor) -> tuple[Tensor, 
     means, precisions = means - origin, 1 / variances.double()
     log_scales = (precisions / (2 * math.pi)).log() - means.square() * precisions
     coefficients = torch.cat([means * precisions, -0.5 * precisions], dim=1)
-    return origin, coefficients, weights.double().log() + 0.5 * log_scales.sum(dim=1)
+    weightless = weights == 0  # the logarithm's own derivative there would make NaN
+    log_weights = weights.double().masked_fill(weightless, 1).log().masked_fill(weightless, -torch.inf)
+    return origin, coefficients, log_weights + 0.5 * log_scales.sum(dim=1)
 
 
 def _powers(x: Tensor) -> Tensor:

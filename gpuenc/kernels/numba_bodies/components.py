@@ -1,0 +1,76 @@
+"""The likeliest components, by the screen and the exact densities of the mixture moments."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuenc.kernels.numba_bodies.moments import (
+    Candidates,
+    Mixture,
+    _find_candidates,
+    _powers,
+    _prepare,
+    _score_candidates,
+)
+from gpuenc.kernels.numba_bodies.neighbors import insert
+from gpuenc.kernels.numba_bodies.product import BLOCK, copy_row, multiply
+from gpuenc.kernels.numba_bodies.runtime import blank, kernel, run, spans, view
+from gpuenc.kernels.numba_bodies.screening import Screen, bound, kth_best, quantize
+from gpuenc.kernels.numba_bodies.simd import STEP
+
+LARGEST = np.finfo(np.float32).max
+
+
+def likeliest(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor, k: int) -> Tensor:
+    components, K = np.zeros((len(x), k), np.int64), len(means)
+    mixture, screen = _prepare(view(weights), view(means), view(variances))
+    run(
+        _likeliest,
+        spans(len(x), smallest=2**22 // max(means.numel(), 2048) + BLOCK),
+        *(view(x), mixture, screen, components),
+        scratch=lambda: (
+            blank(BLOCK, mixture.means.shape[1]),
+            blank(k),
+            Candidates(blank(K + STEP, dtype=np.int32), blank(K + STEP)),
+            *screen.scratch(len(screen.scales)),
+        ),
+    )
+    return torch.from_numpy(components)
+
+
+@kernel
+def _likeliest(
+    start: int,
+    stop: int,
+    x: np.ndarray,
+    mixture: Mixture,
+    screen: Screen,
+    components: np.ndarray,
+    rows: np.ndarray,
+    costs: np.ndarray,
+    candidates: Candidates,
+    features: np.ndarray,
+    block: np.ndarray,
+    lengths: np.ndarray,
+    products: np.ndarray,
+    bounds: np.ndarray,
+) -> None:
+    K, D, k = len(mixture.means), x.shape[1], len(costs)
+    for first in range(start, stop, BLOCK):
+        count = min(BLOCK, stop - first)
+        for row in range(count):
+            copy_row(x, first + row, rows, row, D)
+            lengths[row] = _powers(rows, row, D, mixture, features)
+            quantize(screen, features, lengths[row], block, row)
+        multiply(block, count, screen.panels, products)
+        for row in range(count):
+            cutoff = bound(screen, 0, K, products, row, lengths[row], bounds)
+            if k > 1:
+                cutoff = kth_best(screen, 0, K, lengths[row], bounds, k)
+            found = _find_candidates(bounds, K, cutoff, candidates)
+            _score_candidates(rows, row * rows.shape[1], mixture, candidates, found)
+            for place in range(k):
+                costs[place] = np.inf
+            for i in range(found):
+                cost = min(-candidates.scores[i], LARGEST)  # even one that overflows must fill a place
+                insert(costs, components[first + row], cost, candidates.components[i])
