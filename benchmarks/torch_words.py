@@ -19,6 +19,23 @@ def vlad(x: Tensor, centers: Tensor) -> Tensor:
     return normalize(normalize(blocks, dim=2).flatten(1))
 
 
+def cosine_vlad(x: Tensor, centers: Tensor) -> Tensor:
+    return vlad(normalize(x, dim=2), normalize(centers))
+
+
+def vlad_loop(x: Tensor, centers: Tensor) -> Tensor:
+    """One masked sum for each image and cluster, which reads each row once."""
+    blocks = x.new_empty(len(x), *centers.shape)
+    for image, (rows, words) in enumerate(zip(x, _costs(x, centers).argmin(dim=2), strict=True)):
+        for word, center in enumerate(centers):
+            blocks[image, word] = (rows[words == word] - center).sum(dim=0)
+    return normalize(normalize(blocks, dim=2).flatten(1))
+
+
+def cosine_vlad_loop(x: Tensor, centers: Tensor) -> Tensor:
+    return vlad_loop(normalize(x, dim=2), normalize(centers))
+
+
 def llc(x: Tensor, atoms: Tensor) -> Tensor:
     words = _costs(x, atoms).topk(NEIGHBORS, largest=False, sorted=False).indices
     z = atoms[words] - x[:, :, None]

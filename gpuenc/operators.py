@@ -16,6 +16,9 @@ from torch.compiler import is_compiling
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# torch asks `inspect` which module registers an operator. Untold, it would look up every loaded module's file.
+inspect.modulesbyfile[__file__] = __name__
+
 
 class Form(NamedTuple):
     """How an argument of one Python type travels, as one or more of the types that a schema knows."""
@@ -111,7 +114,7 @@ def guard(check: Callable[Concatenate[Tensor, P], None]) -> Callable[Concatenate
         return tensor.new_zeros(())
 
     passed.__annotations__ = get_type_hints(check) | {"return": Tensor}
-    operator = Operator(passed, lambda tensor, *_: tensor.new_empty(()))
+    operator: Operator = Operator(passed, lambda tensor, *_: tensor.new_empty(()))
 
     def checked(tensor: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
         if is_compiling():

@@ -11,6 +11,7 @@ from benchmarks.case import OURS, Case, Contender, Job, compiled, eager, on_all_
 from benchmarks.source import Source
 
 NEIGHBORS, RIDGE = 5, 1e-4
+TOKENS, TOKEN_CLUSTERS = 256, 32  # a vision transformer's patches, and the usual vocabulary over them
 
 Search = Callable[[np.ndarray, int], np.ndarray]  # (N, k) nearest centres of (N, D) rows
 Encoding = Callable[[np.ndarray, np.ndarray, Search], np.ndarray]
@@ -54,20 +55,37 @@ def prepare(encoding: Encoding, projected: bool, source: Source) -> tuple[Input,
     K = source.load.components if projected else source.load.clusters
     centers = ge.KMeans(K, max_iter=5, random_state=0, device=source.device).fit(training).cluster_centers_
     sets = rows[: len(rows) // count * count].reshape(count, -1, rows.shape[1])
+    return Input(sets, centers), _reference(encoding, sets[0], centers)
 
+
+def prepare_tokens(width: int, cosine: bool, source: Source) -> tuple[Input, np.ndarray]:
+    """Random rows whose variances fall along their axes, around a shared mean, as a network's do."""
+    import gpuenc as ge
+
+    rng = np.random.default_rng(0)
+    spreads = np.arange(1, width + 1) ** -0.5 * np.sqrt(width)
+    sets = (rng.normal(size=(source.load.sets, TOKENS, width)) * spreads + 1).astype(np.float32)
+    model = ge.VLAD(TOKEN_CLUSTERS, assignment="cosine" if cosine else "hard", max_iter=5, random_state=0)
+    centers = model.set_params(device=source.device).fit(sets).kmeans_.cluster_centers_
+    x = sets[0].astype(np.float64)
+    return Input(sets, centers), _reference(
+        vlad, x / np.linalg.norm(x, axis=1)[:, None] if cosine else x, centers
+    )
+
+
+def _reference(encoding: Encoding, x: np.ndarray, centers: np.ndarray) -> np.ndarray:
     exact = centers.astype(np.float64)
-    reference = encoding(
-        sets[0].astype(np.float64),
+    return encoding(
+        x.astype(np.float64),
         exact,
         lambda x, k: ((exact**2).sum(axis=1) - 2 * x @ exact.T).argpartition(k - 1)[:, :k],
     )
-    return Input(sets, centers), reference
 
 
-def ours(name: str, data: Input, device: str) -> Job:
+def ours(name: str, data: Input, device: str, **settings: Any) -> Job:
     from gpuenc import functional
 
-    encode = partial(getattr(functional, name), *(resident(array, device) for array in data))
+    encode = partial(getattr(functional, name), *(resident(array, device) for array in data), **settings)
     return Job(encode, lambda: encode()[0])
 
 
@@ -113,6 +131,23 @@ def _case(name: str, encoding: Encoding, projected: bool, note: str, peers: dict
     )
 
 
+def _token_case(width: int, cosine: bool) -> Case:
+    function, metric = ("cosine_vlad", "cosine") if cosine else ("vlad", "Euclidean")
+    contenders: dict[str, Contender] = {
+        OURS: partial(ours, "vlad", assignment="cosine" if cosine else "hard"),
+        "torch loop": partial(torch_batched, f"{function}_loop", eager),
+        "torch": partial(torch_batched, function, eager),
+    }
+    return Case(
+        f"vlad-{width}" + "-cosine" * cosine,
+        "image",
+        f"{TOKENS} generated tokens at D = {width:,} and K = {TOKEN_CLUSTERS}, by {metric} distance.",
+        partial(prepare_tokens, width, cosine),
+        cpu=contenders,
+        cuda={**contenders, "torch.compile": partial(torch_batched, function, compiled)},
+    )
+
+
 BOW = _case(
     "bow",
     bag_of_words,
@@ -134,3 +169,4 @@ LLC = _case(
     "the max-pooled codes of an image's descriptors at D = 128, K = 1,024 and 5 neighbours.",
     {"faiss + NumPy": partial(with_faiss, llc)},
 )
+TOKEN_VLAD = [_token_case(width, cosine) for width in (384, 1536) for cosine in (False, True)]

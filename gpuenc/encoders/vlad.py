@@ -11,8 +11,7 @@ from gpuenc.descriptors import Descriptors
 from gpuenc.encoders import foreign
 from gpuenc.encoders.normalize import reciprocal, scaled, signed_power, unit_blocks
 from gpuenc.encoders.regions import Pyramid, Regions
-from gpuenc.encoders.words import WordEncoder, bins_of, check_assignment, soft_sums
-from gpuenc.kernels.layout import Segments
+from gpuenc.encoders.words import WordEncoder, check_assignment, soft_sums
 from gpuenc.parameters import check_flags, check_number
 
 ASSIGNMENTS = ("hard", "soft", "cosine")
@@ -29,13 +28,13 @@ def vlad(
     per_block: bool,
 ) -> Tensor:
     """For each region: v_k = Σ q (x − c_k), normalised in VLFeat's order."""
-    if assignment == "cosine":
-        sets, centers = sets.with_values(directions(sets.values)), directions(centers)
     if assignment == "soft":
         assert sigma is not None
         mass, residuals = soft_sums(sets, centers, regions, sigma)  # the last step cancels their unit, σ
     else:
-        mass, residuals = _hard_sums(sets, centers, regions)
+        cosine = assignment == "cosine"
+        centers = directions(centers) if cosine else centers
+        mass, residuals = kernels.sum_clusters(sets.values, regions.segments(sets), centers, cosine)
     return normalized(mass, residuals, regions, by_mass, power, per_block)
 
 
@@ -51,14 +50,6 @@ def normalized(
     if per_block:
         blocks = unit_blocks(blocks.flatten(0, 1))
     return unit_blocks(blocks.reshape(shape))
-
-
-def _hard_sums(sets: Descriptors, centers: Tensor, regions: Regions) -> tuple[Tensor, Tensor]:
-    cells, (K, D) = len(sets) * regions.cells, centers.shape
-    bins = bins_of(sets, regions, kernels.nearest(sets.values, centers, 1), K)
-    clusters = Segments.by_key(bins[:, 0], cells * K)
-    residuals = kernels.sum_residuals(sets.values, clusters, centers)
-    return clusters.lengths.view(cells, K).to(centers.dtype), residuals.view(cells, K, D)
 
 
 def directions(rows: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -86,11 +86,8 @@ class Primitive(Generic[P, R]):
         self.module = torch_body.__module__.rpartition(".")[2]
         self.defaults = (*defaults, "torch")
         self.backends = (*self.defaults, *on_request)
-        self.operator: Operator[P, R] = Operator(
-            wraps(torch_body)(lambda *args: self._run(*args)),
-            lambda *args: getattr(shapes, self.name)(*args),
-            _FORMS,
-        )
+        best_body: Callable[..., R] = wraps(torch_body)(partial(self._run))
+        self.operator = Operator(best_body, lambda *args: getattr(shapes, self.name)(*args), _FORMS)
         Gradient(self.operator, torch_body, pieces, constant)
         PRIMITIVES.append(self)
 

@@ -36,6 +36,11 @@ def sum_residuals(x: Tensor, segments: Segments, centers: Tensor) -> Tensor:
     return x.new_empty(segments.offsets.shape[0] - 1, x.shape[1])
 
 
+def sum_clusters(x: Tensor, segments: Segments, centers: Tensor, unit_rows: bool) -> tuple[Tensor, Tensor]:
+    count, (K, D) = segments.offsets.shape[0] - 1, centers.shape
+    return x.new_empty(count, K), x.new_empty(count, K, D)
+
+
 def mixture_moments(x: Tensor, segments: Segments, weights: Tensor, means: Tensor, *_: Any) -> Moments:
     count, (K, D) = segments.offsets.shape[0] - 1, means.shape
     return Moments(x.new_empty(count, K), x.new_empty(count, 2, K, D), x.new_empty(count).double())

@@ -87,19 +87,30 @@ def test_gradients(rng, device):
     assert torch.autograd.gradcheck(encode, arguments, nondet_tol=1e-12)
 
 
-def test_backward_keeps_no_tensor_of_rows_by_components_by_width(rng, device):
-    mixture = random_mixture(rng, 1024, 256)
-    x, saved = torch.tensor(draw(rng, mixture, 4096)[None], device=device, requires_grad=True), {}
+@pytest.mark.parametrize("weight_block", [False, True])
+def test_a_component_without_weight_leaves_the_other_gradients_as_they_are(rng, device, weight_block):
+    mixture = random_mixture(rng, 4, 3)
+    x = draw(rng, mixture, 20)[None]
+    mixture[0][0] = 0
 
-    def record(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
+    def gradients(*arrays):
+        inputs = [torch.tensor(a, device=device, requires_grad=True) for a in arrays]
+        return torch.autograd.grad(fisher_vector(*inputs, weight_block=weight_block).sum(), inputs)
 
-    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
-        fisher_vector(x, *mixture).sum().backward()
-    assert sum(saved.values()) < 200e6
-    assert x.grad.isfinite().all()
-    assert x.grad.any()
+    (by_x, *by_mixture), expected = gradients(x, *mixture), gradients(x, *(a[1:] for a in mixture))
+    assert all(part[0].isfinite().all() for part in by_mixture)
+    assert max(map(distance, [by_x, *(part[1:] for part in by_mixture)], expected)) < SAME
+
+
+def test_the_graph_keeps_no_tensor_of_rows_by_components(rng, device):
+    mixture = random_mixture(rng, 256, 8)
+    x, saved = torch.tensor(draw(rng, mixture, 4096)[None], device=device, requires_grad=True), []
+
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: saved.append(tensor.numel()), lambda _: None
+    ):
+        fisher_vector(x, *mixture)
+    assert max(saved) == x.numel()
 
 
 def test_more_values_than_a_32_bit_index_holds(rng, device):

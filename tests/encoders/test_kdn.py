@@ -165,6 +165,7 @@ class TestEstimators:
         vector, mixture = encoder.fit_transform(sets)[0], mixture_of(encoder)
         supports = log_joints(sets[0], *mixture).argsort(axis=1)[:, -k:]
         assert distance(vector, confined_fisher_vector(sets[0], mixture, supports)) < SAME
+        assert distance(ge.functional.sparse_fisher_vector(sets, *mixture, k)[0], vector) < SAME
 
     def test_local_gaussians_describe_the_cells(self, sets, device):
         encoder = ge.LocalGaussians(8, neighbors=3, tol=0, max_iter=200, random_state=0, device=device)
@@ -175,6 +176,7 @@ class TestEstimators:
         mixture = [np.array(part) for part in zip(*described, strict=True)]
         supports = distances[: len(sets[0])].argsort(axis=1)[:, :3]
         assert distance(vector, confined_fisher_vector(sets[0], mixture, supports)) < SAME
+        assert distance(ge.functional.local_gaussians(sets, *mixture, 3)[0], vector) < SAME
 
     @pytest.mark.parametrize("encoder", LOCAL_ENCODERS, ids=lambda encoder: type(encoder).__name__)
     def test_saved_model_gives_the_same_vectors(self, sets, tmp_path, encoder):
@@ -208,6 +210,11 @@ class TestImpossibleSettings:
     def test_more_neighbors_than_components(self, kind):
         with pytest.raises(ValueError, match=r"neighbors=5 .* n_components=4"):
             kind(4).fit("never read")
+
+    @pytest.mark.parametrize("function", [ge.functional.sparse_fisher_vector, ge.functional.local_gaussians])
+    def test_more_neighbors_than_weights(self, rng, function):
+        with pytest.raises(ValueError, match=r"neighbors=5 .* len\(weights\)=4"):
+            function(np.ones((1, 2, 3)), *random_mixture(rng, 4, 3))
 
     @pytest.mark.parametrize("encoder", LOCAL_ENCODERS, ids=lambda encoder: type(encoder).__name__)
     def test_changed_after_the_fit(self, sets, encoder):

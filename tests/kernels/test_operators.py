@@ -8,8 +8,8 @@ from gpuenc import kernels, use_backend
 from gpuenc.kernels import pieces
 from gpuenc.kernels.backends import PRIMITIVES
 from gpuenc.kernels.layout import Segments, SiftFrames, SiftScale
-from tests.references import SAME, distance, random_mixture
 from tests.kernels.test_backends import run_python
+from tests.references import SAME, distance, random_mixture
 
 
 def examples(device="cpu", dtype=torch.float32):
@@ -31,6 +31,7 @@ def examples(device="cpu", dtype=torch.float32):
         "nearest": (x, centers, 2),
         "likeliest": (x, *mixture, 2),
         "sum_residuals": (x, segments, centers),
+        "sum_clusters": (x, segments, centers, True),
         "mixture_moments": (x, segments, *mixture, words),
         "mixture_densities": (x, *mixture),
         "densest_subset": (words, 1 - torch.eye(3, dtype=torch.int32, device=device), 1),

@@ -27,8 +27,8 @@ def mixture_moments(
     """
     count, (K, D) = len(segments.offsets) - 1, means.shape
     moments = Moments(x.new_zeros(count, K), x.new_zeros(count, 2, K, D), x.new_zeros(count).double())
-    origin, coefficients, constants = _expand(weights, means, variances)
-    means, precisions = means - origin, 1 / variances.double()
+    origin, means, precisions = _centre(means, variances)
+    coefficients, constants = _expand(weights, means, precisions)
 
     owners, rows, present = _tiles(segments, len(x))
     for tiles in chunks(len(owners), rows.shape[1] * max(K, 2 * D) + 2 * K * D, x.device):
@@ -44,9 +44,9 @@ def mixture_moments(
 
         mass = q.sum(dim=1)[..., None]
         sum_x, sum_xx = (q.mT @ powers).split(D, dim=2)
-        first = sum_x - mass * means
-        second = sum_xx - means * (sum_x + first)
-        deviations = torch.stack([first * precisions.sqrt(), second * precisions - mass], dim=1)
+        first = sum_x.addcmul(mass, means, value=-1)
+        second = sum_xx.addcmul(means, sum_x + first, value=-1)
+        deviations = torch.stack([first * precisions.sqrt(), (-mass).addcmul(second, precisions)], dim=1)
         for total, part in zip(moments, (mass[..., 0], deviations, log_density.sum(dim=1)), strict=True):
             add_rows(total, owners[tiles], part.to(total.dtype))
     return moments
@@ -54,19 +54,25 @@ def mixture_moments(
 
 def mixture_densities(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor) -> Tensor:
     """(N, K) logarithms of each component's weight times its density, in float64."""
-    origin, coefficients, constants = _expand(weights, means, variances)
-    return linear(_powers(x - origin), coefficients, constants)
+    origin, means, precisions = _centre(means, variances)
+    return linear(_powers(x - origin), *_expand(weights, means, precisions))
 
 
-def _expand(weights: Tensor, means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """An origin, and the log-densities as an affine function of the `_powers` of x − origin."""
+def _centre(means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """An origin, the means measured from it, and the precisions, in float64."""
     origin = means.detach().double().mean(dim=0)
-    means, precisions = means - origin, 1 / variances.double()
-    log_scales = (precisions / (2 * math.pi)).log() - means.square() * precisions
-    coefficients = torch.cat([means * precisions, -0.5 * precisions], dim=1)
+    return origin, means - origin, variances.double().reciprocal()
+
+
+def _expand(weights: Tensor, means: Tensor, precisions: Tensor) -> tuple[Tensor, Tensor]:
+    """The log-densities as an affine function of a row's `_powers`."""
+    slopes = means * precisions
+    log_scales = precisions.log().addcmul_(means, slopes, value=-1).sum(dim=1) - means.shape[1] * math.log(
+        math.tau
+    )
     weightless = weights == 0  # the logarithm's own derivative there would make NaN
     log_weights = weights.double().masked_fill(weightless, 1).log().masked_fill(weightless, -torch.inf)
-    return origin, coefficients, log_weights + 0.5 * log_scales.sum(dim=1)
+    return torch.cat([slopes, -0.5 * precisions], dim=1), log_weights + 0.5 * log_scales
 
 
 def _powers(x: Tensor) -> Tensor:
