@@ -16,7 +16,7 @@ from torch.compiler import is_compiling
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# torch asks `inspect` which module registers an operator. Untold, it would look up every loaded module's file.
+# torch asks `inspect` which module registers an operator. Untold, it would search all loaded modules.
 inspect.modulesbyfile[__file__] = __name__
 
 
