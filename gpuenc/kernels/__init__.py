@@ -4,8 +4,11 @@ Each is defined and documented by its torch body. Tensor arguments are contiguou
 one device and one floating-point type.
 """
 
+from gpuenc.kernels import pieces
 from gpuenc.kernels.backends import Primitive
 from gpuenc.kernels.torch_bodies import (
+    clusters,
+    components,
     gram,
     graphs,
     locality,
@@ -18,16 +21,20 @@ from gpuenc.kernels.torch_bodies import (
 )
 from gpuenc.kernels.torch_bodies import lasso as _lasso
 
-orientation_cells = Primitive(sift.orientation_cells, "numba", "triton")
-project = Primitive(projection.project, "numba", "triton")
+orientation_cells = Primitive(sift.orientation_cells, "numba", "triton", constant=[1])
+project = Primitive(projection.project, "numba", "triton", pieces=pieces.by_rows)
 nearest = Primitive(neighbors.nearest, "numba", on_request=["triton"])
-sum_residuals = Primitive(residuals.sum_residuals, "numba", "triton")
-mixture_moments = Primitive(moments.mixture_moments, "numba", on_request=["triton"])
-mixture_densities = Primitive(moments.mixture_densities)
+sum_residuals = Primitive(residuals.sum_residuals, "numba", "triton", pieces=pieces.sum_residuals)
+sum_clusters = Primitive(clusters.sum_clusters, "numba", constant=[0])
+mixture_moments = Primitive(
+    moments.mixture_moments, "numba", on_request=["triton"], pieces=pieces.mixture_moments, constant=[2]
+)
+mixture_densities = Primitive(moments.mixture_densities, pieces=pieces.by_rows)
+likeliest = Primitive(components.likeliest, "numba")
 smooth = Primitive(sift.smooth)
 densest_subset = Primitive(subset.densest_subset, "numba", "triton")
-solve_locally = Primitive(locality.solve_locally, "numba", "triton")
-additive_gram = Primitive(gram.additive_gram, "numba", "triton")
-lasso = Primitive(_lasso.lasso, "numba")
+solve_locally = Primitive(locality.solve_locally, "numba", "triton", pieces=pieces.solve_locally)
+additive_gram = Primitive(gram.additive_gram, "numba", "triton", pieces=pieces.additive_gram)
+lasso = Primitive(_lasso.lasso, "numba", constant=[1, 2])
 nearest_within = Primitive(graphs.nearest_within, "numba")
-hessian_blocks = Primitive(graphs.hessian_blocks, "numba")
+hessian_blocks = Primitive(graphs.hessian_blocks, "numba", constant=[0])
