@@ -25,6 +25,7 @@ CASES = {
         lloyd.LLOYD,
         words.BOW,
         words.VLAD,
+        *words.TOKEN_VLAD,
         words.LLC,
         sparse.LASSO,
         sparse.HSC,

@@ -14,10 +14,10 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from gpuenc.arrays import Device, send
-from gpuenc.encoders.normalize import unit_blocks
 from gpuenc.errors import ItemError
 from gpuenc.features.pictures import as_items
 from gpuenc.features.reader import OnError
+from gpuenc.normalize import unit_rows
 from gpuenc.parameters import check_number
 from gpuenc.pipeline import ImageEncoder, Progress
 from gpuenc.sampling import draw_seed
@@ -104,8 +104,8 @@ class ConcatenatedEncoder(ImageEncoder):
         shares, on_error = self._shares(len(self.parts_)), _once_each(on_error)
         parts = [copy(part).set_params(device=self.device) for part in self.parts_]
         for indices, blocks in _aligned([part._encode(items, on_error, None) for part in parts]):
-            blocks = [share * _unit(block) for share, block in zip(shares, blocks, strict=True)]
-            yield indices, _unit(torch.cat(blocks, dim=1))
+            blocks = [share * unit_rows(block) for share, block in zip(shares, blocks, strict=True)]
+            yield indices, unit_rows(torch.cat(blocks, dim=1))
             if progress is not None:
                 progress(indices[-1] + 1, len(items))
 
@@ -125,10 +125,6 @@ def _aligned(streams: list[Batches]) -> Iterator[tuple[list[int], list[Tensor]]]
         ]
     for stream in streams:  # a part gives its warnings at its end
         deque(stream, maxlen=0)
-
-
-def _unit(vectors: Tensor) -> Tensor:
-    return unit_blocks(vectors[:, None])
 
 
 def _once_each(on_error: OnError) -> OnError:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gpuenc import kernels
 from gpuenc.arrays import as_rows, device_of, like
+from gpuenc.codebooks import lasso
 from gpuenc.codebooks.mixture import Mixture
 from gpuenc.descriptors import Descriptors, as_descriptors
 from gpuenc.encoders import bag_of_words as _bag
@@ -24,7 +25,7 @@ from gpuenc.encoders.words import as_words, check_assignment
 from gpuenc.features import sift
 from gpuenc.features.pictures import as_items, pack, prepare, warn_too_small
 from gpuenc.kernels.layout import SiftFrames, SiftScale
-from gpuenc.parameters import check_count
+from gpuenc.parameters import check_count, check_number
 
 
 def dense_sift(images: Any, step: int = 4, bin_size: int = 4) -> Descriptors:
@@ -193,6 +194,16 @@ def llc(
     atoms = as_words("atoms", atoms, batch.values)
     _llc.check_coding(neighbors, nonnegative, len(atoms), "len(atoms)")
     return like(_llc.llc(batch, atoms, regions, int(neighbors), nonnegative), sets)
+
+
+def sparse_codes(x: Any, atoms: Any, alpha: float) -> Any:
+    """(N, K) dense codes c that minimise ½ |x − c B|² + alpha |c|₁, for (N, D) rows and (K, D) atoms B.
+
+    Gradients hold each code's atoms and signs fixed.
+    """
+    check_number("alpha", alpha)
+    rows = as_rows(x)
+    return like(lasso.sparse_codes(rows, as_words("atoms", atoms, rows), float(alpha)), x)
 
 
 def intersection_kernel(a: Any, b: Any) -> Any:

@@ -20,6 +20,7 @@ FUNCTIONS = {
     "soft vlad": lambda x, w, m, v: F.vlad(x, m, assignment="soft", sigma=0.8),
     "llc": lambda x, w, m, v: F.llc(x, m, 3),
     "nonnegative llc": lambda x, w, m, v: F.llc(x, m, 3, nonnegative=True),
+    "lasso": lambda x, w, m, v: F.sparse_codes(x[0], m, 0.5),
     "intersection": lambda x, w, m, v: F.intersection_kernel(x[0], v),
 }
 
@@ -55,7 +56,9 @@ def compiled(function, **options):
 def test_compiled_under_autocast_it_gives_the_same_vectors_and_gradients(rng, device, name):
     arguments = arguments_for(rng, device)
     expected = outcome(FUNCTIONS[name], arguments)
-    backend = "aot_eager" if name in ("soft vlad", "cosine vlad", "llc") else "eager"  # the quicker one
+    backend = (
+        "aot_eager" if name in ("soft vlad", "cosine vlad", "llc", "lasso") else "eager"
+    )  # the quicker one
     for function in (FUNCTIONS[name], compiled(FUNCTIONS[name], backend=backend)):
         assert_same(outcome(torch.autocast(device)(function), arguments), expected)
 

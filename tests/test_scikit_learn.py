@@ -22,7 +22,13 @@ ESTIMATORS = [
     (ge.LinearSVC(), "C", 1e-6, 10),
     (ge.KernelSVC(), "C", 1e-6, 10),
 ]
-VARIANTS = [ge.PCA(whiten=True), ge.KernelSVC(kernel="chi2"), ge.KernelSVC(kernel="hellinger")]
+VARIANTS = [
+    ge.DictionaryLearning(2, max_iter=3),
+    ge.DictionaryPairClassifier(2),
+    ge.PCA(whiten=True),
+    ge.KernelSVC(kernel="chi2"),
+    ge.KernelSVC(kernel="hellinger"),
+]
 
 
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from gpuenc.arrays import Device, as_rows, resolve_device, send, to_numpy
+from gpuenc.arrays import Device, device_of, resolve_device, send, to_numpy
 from gpuenc.classifiers.base import Classifier
-from gpuenc.classifiers.dictionary_pair_training import Penalties, learn_pairs, unit_rows
+from gpuenc.classifiers.dictionary_pair_training import Penalties, learn_pairs
 from gpuenc.classifiers.spaces import product
 from gpuenc.codebooks.lasso import sparse_codes
+from gpuenc.normalize import unit_rows
 from gpuenc.parameters import check_choice, check_integer, check_number
+from gpuenc.rows import Rows
 from gpuenc.sampling import draw_seed
 
 _SCORING_VALUES = 2**23
@@ -86,7 +88,8 @@ class DictionaryPairClassifier(Classifier):
     def fit(self, X: Any, y: Any) -> Self:
         """Learn from (N, D) samples and their N labels."""
         self.check_parameters()
-        device, rows = resolve_device(self.device, X), as_rows(X).detach()
+        device = resolve_device(self.device, X)
+        rows = Rows(X, device_of(X) or torch.device("cpu")).whole().detach()
         classes, members = self._classes_of(y, len(rows))
         penalties = Penalties(*map(float, (self.tau, self.lam, self.gamma, self.mu)))
         rng = np.random.default_rng(draw_seed(self.random_state))
@@ -101,7 +104,9 @@ class DictionaryPairClassifier(Classifier):
         atoms, projections = send(self.dictionaries_, device, dtype), send(self.projections_, device, dtype)
         atom_grams = product(atoms, atoms.mT).double()
         size = max(_SCORING_VALUES // max(rows.shape[1], atoms.shape[:2].numel()), 1)
-        samples = (unit_rows(send(chunk, device)).to(atoms.dtype) for chunk in rows.split(size))
+        samples = (
+            unit_rows(send(chunk, device, torch.float64)).to(atoms.dtype) for chunk in rows.split(size)
+        )
         errors = torch.cat([self._errors(chunk, atoms, projections, atom_grams) for chunk in samples])
         return errors[:, :1] - errors[:, 1:] if len(self.classes_) == 2 else -errors
 

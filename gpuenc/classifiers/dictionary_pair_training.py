@@ -15,8 +15,8 @@ from torch.linalg import vecdot
 from gpuenc.arrays import send
 from gpuenc.chunks import budget, chunks
 from gpuenc.classifiers.spaces import product
-from gpuenc.encoders.normalize import reciprocal
 from gpuenc.kernels.layout import starts_of
+from gpuenc.normalize import reciprocal, unit_rows
 
 _PRODUCT_VALUES = 2**23
 
@@ -60,12 +60,6 @@ def learn_pairs(
     return dictionaries, system.to_features(projections, samples.dtype), objectives
 
 
-def unit_rows(rows: Tensor) -> Tensor:
-    """A float64 copy with rows of unit length, or zero."""
-    rows = rows.to(torch.float64, copy=True)
-    return rows.mul_(reciprocal(torch.linalg.vector_norm(rows, dim=-1, keepdim=True)))
-
-
 def _groups(lengths: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Classes whose lengths are within a factor of 2, with the places of their rows, padded by −1."""
     octaves, starts = np.log2(lengths.max() / lengths).astype(int), starts_of(lengths)
@@ -89,7 +83,7 @@ def _summarize(samples: Tensor, members: np.ndarray, device: torch.device) -> tu
         for part in chunks(len(group), places.shape[1] * width, device):
             factor = rows.new_empty(len(group[part]), 0, width)
             for piece in np.split(places[part], range(block, places.shape[1], block), axis=1):
-                unit = unit_rows(send(samples[send(order[piece], samples.device)], device))
+                unit = unit_rows(send(samples[send(order[piece], samples.device)], device, torch.float64))
                 padded = torch.nn.functional.pad(unit, (1, 0), value=1) * send(piece[..., None] >= 0, device)
                 factor = _r_factors(torch.cat([factor, padded], dim=1))
             ranks = np.arange(factor.shape[1])

@@ -15,7 +15,7 @@ from gpuenc import kernels
 from gpuenc.arrays import Device, send, to_numpy
 from gpuenc.classifiers.base import Classifier
 from gpuenc.classifiers.spaces import product
-from gpuenc.encoders.normalize import signed_power
+from gpuenc.normalize import signed_power
 from gpuenc.parameters import check_choice, check_number
 
 _SCORING_VALUES = 2**24

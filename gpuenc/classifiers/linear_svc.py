@@ -138,10 +138,10 @@ class LinearSVC(Classifier):
     ) -> tuple[Tensor, int, bool]:
         if space:
             signs, costs = (send(part, rows.device) for part in targets(slice(None)))
-            return minimize(space, signs, costs, self.tol, self.max_iter)
+            return minimize(space, signs, costs, float(self.tol), self.max_iter)
         from gpuenc.classifiers.dual_blocks import DualSolver  # loads Numba
 
-        return DualSolver(rows, targets, self.fit_intercept, self.tol).solve(self.max_iter)
+        return DualSolver(rows, targets, self.fit_intercept, float(self.tol)).solve(self.max_iter)
 
     def _scores(self, rows: Tensor, device: torch.device) -> Tensor:
         coef = self._coef_on(device)

@@ -14,9 +14,9 @@ from gpuenc.chunks import add_rows, chunks
 from gpuenc.codebooks.graphs import hessian_graph, laplacian_graph
 from gpuenc.codebooks.lasso import GROUPS, Codes, Coupling, coupled_lasso, improve, lasso
 from gpuenc.descriptors import Descriptors, offsets_of
-from gpuenc.encoders.normalize import reciprocal
 from gpuenc.estimator import Estimator
 from gpuenc.kernels.layout import Segments
+from gpuenc.normalize import reciprocal, unit_rows
 from gpuenc.parameters import check_choice, check_flags, check_integer, check_number
 from gpuenc.sampling import draw_seed
 
@@ -160,14 +160,10 @@ def _as_sets(X: Any, rows: Tensor) -> Descriptors:
     return Descriptors(rows, X.offsets if isinstance(X, Descriptors) else offsets_of([len(rows)]))
 
 
-def _unit(rows: Tensor) -> Tensor:
-    return rows * reciprocal(rows.norm(dim=1, keepdim=True))
-
-
 def _first_atoms(x: Tensor, K: int, rng: np.random.Generator) -> Tensor:
     """Random rows at unit length; zero rows only if there are too few others."""
     order = send(rng.permutation(len(x)), x.device)
-    return _unit(x[order[(~x.any(dim=1))[order].to(torch.uint8).argsort(stable=True)[:K]]])
+    return unit_rows(x[order[(~x.any(dim=1))[order].to(torch.uint8).argsort(stable=True)[:K]]])
 
 
 def _squared_errors(x: Tensor, atoms: Tensor, codes: Codes) -> Tensor:
@@ -190,7 +186,7 @@ def _better_atoms(x: Tensor, atoms: Tensor, codes: Codes, errors: Tensor) -> Ten
         better = better + steps * (targets - usage @ better)
         better /= better.norm(dim=1, keepdim=True).clamp(min=1)
     unused = (bounds == 0).nonzero()[:, 0]
-    better[unused] = _unit(x[errors.topk(len(unused)).indices]).double()
+    better[unused] = unit_rows(x[errors.topk(len(unused)).indices]).double()
     return better.to(atoms.dtype)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from gpuenc import kernels
 from gpuenc.chunks import chunks
 from gpuenc.descriptors import Descriptors
-from gpuenc.encoders.normalize import reciprocal
+from gpuenc.normalize import reciprocal
 
 MAX_SET = 200_000  # rows; the search for neighbours takes time in proportion to the square
 

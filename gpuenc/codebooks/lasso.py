@@ -13,7 +13,10 @@ from gpuenc.arrays import send
 from gpuenc.chunks import add_rows, chunks
 from gpuenc.codebooks.graphs import Graph
 from gpuenc.descriptors import Descriptors
+from gpuenc.kernels import pieces
+from gpuenc.kernels.gradients import Gradient
 from gpuenc.kernels.layout import Segments
+from gpuenc.operators import Operator
 
 GROUPS = 4  # of rows that take turns; more would hardly converge faster
 MAX_SWEEPS = 200
@@ -76,9 +79,14 @@ class Coupling(NamedTuple):
         return cls(torch.maximum(diagonals, 0.55 * spans), offsets, others, weights, groups)
 
 
-def sparse_codes(x: Tensor, atoms: Tensor, alpha: float) -> Tensor:
+def _sparse_codes(x: Tensor, atoms: Tensor, alpha: float) -> Tensor:
     """(N, K) dense lasso codes."""
     return lasso(x, atoms, alpha).dense(len(atoms))
+
+
+# As one operator it hides the sparse codes' varying width from `torch.compile`.
+sparse_codes = Operator(_sparse_codes, lambda x, atoms, _: x.new_empty(x.shape[0], atoms.shape[0]))
+Gradient(sparse_codes, _sparse_codes, pieces.by_rows, constant=())
 
 
 def lasso(x: Tensor, atoms: Tensor, alpha: float) -> Codes:

@@ -16,6 +16,7 @@ from gpuenc.codebooks.assignment import assign, check_enough_rows, column_varian
 from gpuenc.codebooks.kmeans import KMeans
 from gpuenc.estimator import Estimator
 from gpuenc.kernels.layout import Moments, Segments
+from gpuenc.operators import guard
 from gpuenc.parameters import check_integer, check_number
 from gpuenc.rows import Rows
 
@@ -32,15 +33,17 @@ class Mixture(NamedTuple):
     def checked(cls, weights: Any, means: Any, variances: Any, rows: Tensor) -> "Mixture":
         """A user's arrays, with the device and type of `rows`."""
         shape = (share(weights).numel(), rows.shape[1])
-        mixture = cls(
-            as_shaped("weights", weights, shape[:1], rows),
+        return cls(
+            as_shaped("weights", _check_signs(share(weights), share(variances)), shape[:1], rows),
             as_shaped("means", means, shape, rows),
             as_shaped("variances", variances, shape, rows),
         )
-        lightest, heaviest = share(weights).double().aminmax() if shape[0] else (0, 0)
-        if lightest < 0 or heaviest <= 0 or share(variances).double().min() <= 0:
-            raise ValueError("variances must be above 0, and weights at least 0 and not all 0")
-        return mixture
+
+
+@guard
+def _check_signs(weights: Tensor, variances: Tensor) -> None:
+    if (weights.double() < 0).any() or not weights.double().any() or (variances.double() <= 0).any():
+        raise ValueError("variances must be above 0, and weights at least 0 and not all 0")
 
 
 class GaussianMixture(DensityMixin, Estimator):

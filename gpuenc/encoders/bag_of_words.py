@@ -8,9 +8,9 @@ from torch import Tensor
 from gpuenc import kernels
 from gpuenc.arrays import Device, send
 from gpuenc.descriptors import Descriptors
-from gpuenc.encoders.normalize import reciprocal
 from gpuenc.encoders.regions import MAX_REGIONS, Pyramid, Regions
 from gpuenc.encoders.words import WordEncoder, bins_of, check_assignment, count_bins, soft_sums
+from gpuenc.normalize import reciprocal
 from gpuenc.parameters import check_integer
 
 ASSIGNMENTS = ("hard", "soft")

@@ -11,9 +11,9 @@ from gpuenc.codebooks.mixture import GaussianMixture, Mixture
 from gpuenc.descriptors import Descriptors
 from gpuenc.encoders import foreign
 from gpuenc.encoders.base import Encoder
-from gpuenc.encoders.normalize import reciprocal, scaled, signed_power, unit_blocks
 from gpuenc.encoders.regions import Pyramid, Regions
-from gpuenc.parameters import check_choice, check_flags, check_number
+from gpuenc.normalize import reciprocal, scaled, signed_power, unit_blocks
+from gpuenc.parameters import MAX_POWER, check_choice, check_flags, check_number
 
 LAYOUTS = ("vlfeat", "scikit-image")
 
@@ -47,7 +47,7 @@ def fisher_vector(
 
 def check_normalization(improved: bool, power: float, weight_block: bool, layout: str = "vlfeat") -> None:
     check_flags(improved=improved, weight_block=weight_block)
-    check_number("power", power)
+    check_number("power", power, maximum=MAX_POWER)
     check_choice("layout", layout, LAYOUTS)
 
 
@@ -147,7 +147,7 @@ class FisherVector(Encoder):
         return None
 
     def _fit_codebook(self, rows: Tensor, seed: int) -> None:
-        self.mixture_ = self._mixture(seed).fit(rows)
+        self.mixture_ = self._mixture(seed).fit_within_budget(rows)
 
     def _mixture(self, seed: int | None) -> GaussianMixture:
         settings = {name: getattr(self, name) for name in ("max_iter", "tol", "engine", "device")}

@@ -9,9 +9,9 @@ from torch import Tensor
 from gpuenc import kernels
 from gpuenc.arrays import Device
 from gpuenc.descriptors import Descriptors
-from gpuenc.encoders.normalize import unit_blocks
 from gpuenc.encoders.regions import Pyramid, Regions
 from gpuenc.encoders.words import WordEncoder, bins_of, count_bins
+from gpuenc.normalize import unit_blocks
 from gpuenc.operators import Operator
 from gpuenc.parameters import check_count, check_flags
 

@@ -14,8 +14,9 @@ from gpuenc.codebooks.pca import PCA
 from gpuenc.descriptors import Descriptors, as_descriptors
 from gpuenc.encoders.base import Encoder
 from gpuenc.encoders.regions import Regions
-from gpuenc.encoders.scales import ScaleEncoder, at_scale, distinct_scales, unit_rows
+from gpuenc.encoders.scales import ScaleEncoder, at_scale, distinct_scales
 from gpuenc.encoders.vlad import VLAD
+from gpuenc.normalize import unit_rows
 from gpuenc.parameters import check_flags, check_integer
 from gpuenc.sampling import draw_seed, sample_rows
 

@@ -9,9 +9,9 @@ from gpuenc.arrays import Device
 from gpuenc.descriptors import Descriptors, as_descriptors
 from gpuenc.encoders.base import Encoder
 from gpuenc.encoders.fisher import FisherVector
-from gpuenc.encoders.normalize import signed_power
-from gpuenc.encoders.scales import ScaleEncoder, at_scale, distinct_scales, unit_rows
-from gpuenc.parameters import check_number
+from gpuenc.encoders.scales import ScaleEncoder, at_scale, distinct_scales
+from gpuenc.normalize import signed_power, unit_rows
+from gpuenc.parameters import MAX_POWER, check_number
 from gpuenc.sampling import draw_seed
 
 
@@ -44,7 +44,7 @@ class MPP(ScaleEncoder):
 
     def check_parameters(self) -> None:
         super().check_parameters()
-        check_number("power", self.power)
+        check_number("power", self.power, maximum=MAX_POWER)
 
     def _default_encoder(self) -> Encoder:
         return FisherVector(256, improved=False)

@@ -4,12 +4,10 @@ from typing import Any
 
 import torch
 from sklearn.base import clone
-from torch import Tensor
 
 from gpuenc.arrays import send
 from gpuenc.descriptors import Descriptors
 from gpuenc.encoders.base import Encoder
-from gpuenc.encoders.normalize import unit_blocks
 from gpuenc.encoders.regions import Regions
 from gpuenc.parameters import check_integer
 
@@ -59,7 +57,3 @@ def at_scale(sets: Descriptors, scale: float) -> Descriptors:
     assert sets.scales is not None
     rows = (sets.scales.float() == scale).nonzero()[:, 0]
     return sets.take_rows(rows, torch.searchsorted(rows, send(sets.offsets, sets.device)))
-
-
-def unit_rows(vectors: Tensor) -> Tensor:
-    return unit_blocks(vectors[:, None])

@@ -3,7 +3,6 @@
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from gpuenc.arrays import Device, resolve_device, send, share
@@ -11,9 +10,9 @@ from gpuenc.codebooks.dictionary import DictionaryLearning
 from gpuenc.codebooks.lasso import Codes, widened
 from gpuenc.descriptors import Descriptors, as_descriptors
 from gpuenc.encoders.base import Encoder
-from gpuenc.encoders.normalize import reciprocal, unit_blocks
 from gpuenc.encoders.regions import Pyramid, Regions
 from gpuenc.encoders.words import bins_of
+from gpuenc.normalize import unit_blocks, unit_rows
 from gpuenc.sampling import choose, draw_seed
 
 
@@ -81,31 +80,24 @@ class SparseCoding(Encoder):
         return len(self.dictionary_.components_)
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """The sample keeps its sets, because a regularizer links rows within them."""
         self.check_parameters()
         sets = as_descriptors(X)
         self.regions.check(sets)
         rng = np.random.default_rng(draw_seed(self.random_state))
         rows = choose(len(sets.values), self.n_samples, rng)
-        sample = sets.take_rows(
-            send(rows, sets.device), torch.from_numpy(np.searchsorted(rows, sets.offsets.numpy()))
-        )
-        self.dictionary_ = self._dictionary(int(rng.integers(2**31))).fit(
-            _unit_rows(sample.to(resolve_device(self.device, sets)))
-        )
+        sample = send(sets.values.detach()[send(rows, sets.device)], resolve_device(self.device, sets))
+        by_set = Descriptors(unit_rows(sample), share(rows.searchsorted(sets.offsets.numpy())))
+        self.dictionary_ = self._dictionary(int(rng.integers(2**31))).fit(by_set)
         self.n_features_in_ = sets.values.shape[1]
         return self
 
     def encode(self, sets: Descriptors) -> Tensor:
         coder = self._dictionary(None)  # settings may have changed since the fit
         coder.components_ = self.dictionary_.components_
-        wide = sets.with_values(widened(sets.values, share(coder.components_)))
-        codes = coder.code(_unit_rows(wide))
+        codes = coder.code(sets.with_values(unit_rows(widened(sets.values, share(coder.components_)))))
         return pool_magnitudes(codes, sets, self.regions, self.region_dimension).to(sets.values.dtype)
 
     def _dictionary(self, seed: int | None) -> DictionaryLearning:
         settings = {name: getattr(self, name) for name in DictionaryLearning._get_param_names()}
         return DictionaryLearning(**settings).set_params(random_state=seed)
-
-
-def _unit_rows(sets: Descriptors) -> Descriptors:
-    return sets.with_values(sets.values * reciprocal(sets.values.norm(dim=1, keepdim=True)))

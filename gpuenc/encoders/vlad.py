@@ -9,10 +9,10 @@ from gpuenc.arrays import Device
 from gpuenc.codebooks.kmeans import KMeans
 from gpuenc.descriptors import Descriptors
 from gpuenc.encoders import foreign
-from gpuenc.encoders.normalize import reciprocal, scaled, signed_power, unit_blocks
 from gpuenc.encoders.regions import Pyramid, Regions
 from gpuenc.encoders.words import WordEncoder, check_assignment, soft_sums
-from gpuenc.parameters import check_flags, check_number
+from gpuenc.normalize import reciprocal, scaled, signed_power, unit_blocks
+from gpuenc.parameters import MAX_POWER, check_flags, check_number
 
 ASSIGNMENTS = ("hard", "soft", "cosine")
 
@@ -58,7 +58,7 @@ def directions(rows: Tensor) -> Tensor:
 
 def check_normalization(by_mass: bool, power: float, per_block: bool) -> None:
     check_flags(by_mass=by_mass, per_block=per_block)
-    check_number("power", power)
+    check_number("power", power, maximum=MAX_POWER)
 
 
 class VLAD(WordEncoder):

@@ -26,6 +26,7 @@ class _Array(NamedTuple):
 
 _D = "n_features_in_"
 _TINY, _HUGE = float(np.finfo(np.float64).smallest_subnormal), float(np.finfo(np.float64).max)
+_INTERCEPT = _Array(("scores",), -_HUGE, _HUGE)
 
 # What a fitted estimator holds, by the name of its class or of a base class.
 _CONTENTS: dict[str, dict[str, _Array]] = {
@@ -44,9 +45,15 @@ _CONTENTS: dict[str, dict[str, _Array]] = {
     "KDNFisherVector": {"directions_": _Array(("n_components", _D))},
     "WordEncoder": {"kmeans_.cluster_centers_": _Array(("n_clusters", _D))},
     "MOP": {"scales_": _Array(("levels",))},
-    "Classifier": {"intercept_": _Array(("scores",), -_HUGE, _HUGE)},
-    "LinearSVC": {"coef_": _Array(("scores", _D), -_HUGE, _HUGE)},
+    "DictionaryLearning": {"components_": _Array(("n_components", _D), -1.01, 1.01)},
+    "SparseCoding": {"dictionary_.components_": _Array(("n_components", _D))},
+    "DictionaryPairClassifier": {
+        "dictionaries_": _Array(("classes", "n_components", _D)),
+        "projections_": _Array(("classes", "n_components", _D)),
+    },
+    "LinearSVC": {"intercept_": _INTERCEPT, "coef_": _Array(("scores", _D), -_HUGE, _HUGE)},
     "KernelSVC": {
+        "intercept_": _INTERCEPT,
         "support_vectors_": _Array(("vectors", _D)),
         "dual_coef_": _Array(("scores", "vectors"), -_HUGE, _HUGE),
     },
@@ -56,6 +63,7 @@ _CONTENTS: dict[str, dict[str, _Array]] = {
 _PARTS = {
     "mixture_": ("GaussianMixture",),
     "kmeans_": ("KMeans",),
+    "dictionary_": ("DictionaryLearning",),
     "features_": ("LocalFeatures",),
     "encoder_": ("Encoder",),
     "pca_": ("PCA", "NoneType"),
@@ -140,7 +148,7 @@ def _check_arrays(estimator: Any, is_fitted_copy: bool) -> None:
     if "Classifier" in _class_names(estimator):
         if not isinstance(classes := estimator.classes_, np.ndarray) or classes.ndim != 1 or len(classes) < 2:
             raise ValueError("classes_ must list at least two labels")
-        lengths["scores"] = 1 if len(classes) == 2 else len(classes)
+        lengths |= {"classes": len(classes), "scores": 1 if len(classes) == 2 else len(classes)}
     for kind in reversed(_class_names(estimator)):
         for name, (axes, low, high) in _CONTENTS.get(kind, {}).items():
             array = attrgetter(name)(estimator)
@@ -160,7 +168,7 @@ def _check_links(estimator: Any) -> None:
     """What no single array shows: the numbers, and the widths along a chain of parts."""
     kinds = _class_names(estimator)
     if "PCA" in kinds:
-        check_number("rounding_variance_", estimator.rounding_variance_, allow_zero=True)
+        check_number("rounding_variance_", estimator.rounding_variance_, allow_zero=True, maximum=_HUGE)
     elif "WordEncoder" in kinds and estimator.sigma_ is not None:
         if not 0 < estimator.sigma_ <= 2 * MAX_MAGNITUDE:
             raise ValueError(f"sigma_ cannot be {estimator.sigma_}")

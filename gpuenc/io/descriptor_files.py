@@ -13,6 +13,7 @@ import numpy as np
 from gpuenc.errors import ItemError
 from gpuenc.io.array_files import VECS_TYPES, Arrays, Entry, open_arrays, open_hdf5
 from gpuenc.io.items import DescriptorFile, Sides, open_source, suffix_of, system_reason
+from gpuenc.io.text import listed
 
 T = TypeVar("T")
 
@@ -201,7 +202,7 @@ def _chosen(item: DescriptorFile, arrays: Arrays) -> str:
     if (name := item.key or _USUAL_KEY) in arrays:
         return name
     if item.key and arrays:
-        raise UnclearArrayError(str(item), f"--key {item.key} is none of its arrays: {_listed(list(arrays))}")
+        raise UnclearArrayError(str(item), f"--key {item.key} is none of its arrays: {listed(list(arrays))}")
     matrices = {
         name: shape
         for name, entry in arrays.items()
@@ -212,16 +213,12 @@ def _chosen(item: DescriptorFile, arrays: Arrays) -> str:
     if len(names) > 1:
         raise UnclearArrayError(
             str(item),
-            f"several arrays could be the descriptors: {_listed(names)}; "
+            f"several arrays could be the descriptors: {listed(names)}; "
             "set --key to one (in Python, read_dataset's key)",
         )
     if not names:
         raise ItemError(str(item), "it holds no array of real numbers; objects are never unpickled")
     return names[0]
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
 
 
 def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, int] | None:

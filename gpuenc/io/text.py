@@ -3,7 +3,8 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 
 # Control codes, direction overrides, and the stand-ins for a file name's undecodable bytes.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -13,6 +14,12 @@ _NUMBER = re.compile(r"[+-]\d+(\.\d*)?(e[+-]?\d+)?")
 def printable(value: object) -> str:
     """Text in which the characters that a terminal would obey are spelled out, as in `\\x1b`."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], str(value))
+
+
+def listed(names: Collection[str], shown: int = 10) -> str:
+    """The first few names, and how many more there are."""
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return ", ".join(islice(names, shown)) + more
 
 
 def csv_text(rows: Iterable[Sequence[object]]) -> str:

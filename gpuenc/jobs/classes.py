@@ -1,17 +1,16 @@
 """Checks of a data set's classes, and its splits. None of this opens a picture."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 
 import numpy as np
 
 from gpuenc.io.datasets import Dataset
 from gpuenc.io.items import Unreadable
+from gpuenc.io.text import listed
 from gpuenc.jobs.monitor import Monitor
 
 MAX_DEFAULT_TRAIN_PER_CLASS = 100
 _SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation"}
-_NAMES_SHOWN = 10
 
 
 def without_damage(data: Dataset, monitor: Monitor) -> Dataset:
@@ -30,9 +29,9 @@ def labelled(data: Dataset, monitor: Monitor) -> Dataset:
     if len(classes) == 1:
         raise ValueError(f"a classifier needs at least two classes, and there is only {classes[0]!r}")
     if {name.casefold() for name in classes} <= _SPLIT_NAMES:
-        monitor.warn(f"the classes are {_listed(classes)}; if these are splits, give one of them as DATA")
+        monitor.warn(f"the classes are {listed(classes)}; if these are splits, give one of them as DATA")
     spellings = Counter(name.casefold() for name in classes)
-    if twins := _listed(name for name in classes if spellings[name.casefold()] > 1):
+    if twins := listed([name for name in classes if spellings[name.casefold()] > 1]):
         monitor.warn(f"these labels differ only in capitals, and count as separate classes: {twins}")
     for item, label in zip(data.ids, data.labels, strict=True):
         if not label:
@@ -43,7 +42,7 @@ def labelled(data: Dataset, monitor: Monitor) -> Dataset:
 def classes_under(size: int, data: Dataset) -> str:
     """The names and sizes of the classes with fewer than `size` images, for a message."""
     sizes = sorted(Counter(data.labels).items())
-    return _listed(f"{name} ({count})" for name, count in sizes if count < size)
+    return listed([f"{name} ({count})" for name, count in sizes if count < size])
 
 
 def training_size(data: Dataset, asked: int | None, monitor: Monitor) -> int:
@@ -73,9 +72,3 @@ def random_split(data: Dataset, train_per_class: int, seed: int) -> tuple[Datase
     for name in sorted(members):
         in_training[generator.choice(members[name], train_per_class, replace=False)] = True
     return data.take(np.flatnonzero(in_training)), data.take(np.flatnonzero(~in_training))
-
-
-def _listed(names: Iterable[str]) -> str:
-    names = list(names)
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more

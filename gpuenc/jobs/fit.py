@@ -1,5 +1,8 @@
 """Fit a recipe on a data set."""
 
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,13 +11,15 @@ from sklearn.pipeline import make_pipeline
 
 from gpuenc.codebooks.pca import PCA
 from gpuenc.io.datasets import Dataset
+from gpuenc.jobs.apply import Batch
 from gpuenc.jobs.classes import classes_under, labelled, without_damage
 from gpuenc.jobs.monitor import Monitor
 from gpuenc.jobs.stored import adapted
 from gpuenc.recipes.recipe import Recipe
 from gpuenc.sampling import choose
 
-VECTORS_TO_REDUCE = 4096  # without labels, a PCA of the vectors is fitted on at most this many
+VECTORS_TO_REDUCE = 4096  # a PCA of the vectors is fitted on at most this many
+VALUES_IN_MEMORY = 2**31  # more training vectors than these 8 GiB go to a temporary file
 
 
 def fit(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
@@ -46,12 +51,16 @@ def fit_unlabelled(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -
 
 def fit_classifier(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
     """A Pipeline that ends with the classifier. The training vectors are freed on return."""
+    weights = getattr(recipe.classifier, "class_weight", None)
+    if isinstance(weights, Mapping) and (unknown := set(weights) - set(data.labels)):
+        raise ValueError(f"class_weight names {min(unknown)!r}, but no training item has that label")
     steps = [_fit_encoder(recipe, data, seed, monitor)]
     vectors, labels = _encode(steps[0], data, monitor)
     for name in sorted(set(data.labels) - set(labels)):
         monitor.warn(f"no training image of class {name} could be read, so it is never predicted")
     if recipe.reduce is not None:
-        steps.append(_fit_reduction(recipe.reduce, vectors, monitor))
+        sample = vectors[choose(len(vectors), VECTORS_TO_REDUCE, np.random.default_rng(seed))]
+        steps.append(_fit_reduction(recipe.reduce, sample, monitor))
         vectors = steps[-1].transform(vectors)
     with monitor.stage("Training the classifier"):
         return make_pipeline(*steps, clone(recipe.classifier).fit(vectors, np.array(labels)))
@@ -67,8 +76,28 @@ def _encode(encoder: Any, data: Dataset, monitor: Monitor) -> tuple[np.ndarray, 
     """The vectors and labels of the readable items."""
     failed: set[int] = set()
     with monitor.stage(f"Encoding {len(data):,} training images") as progress:
-        vectors = encoder.transform(data.items, on_error=monitor.skipper(data.ids, failed), progress=progress)
+        on_error = monitor.skipper(data.ids, failed)
+        if len(data) * encoder.dimension <= VALUES_IN_MEMORY:
+            vectors = encoder.transform(data.items, on_error=on_error, progress=progress)
+        else:
+            batches = encoder.transform_batches(data.items, on_error=on_error, progress=progress)
+            vectors = _on_disk(batches, len(data), encoder.dimension)
     return vectors, [label for place, label in enumerate(data.labels) if place not in failed]
+
+
+def _on_disk(batches: Iterable[Batch], rows: int, width: int) -> np.ndarray:
+    """A memory map of a nameless temporary file, which goes with the array or with the process."""
+    size, folder = 4 * rows * width, tempfile.gettempdir()
+    if size > (free := shutil.disk_usage(folder).free):
+        raise ValueError(
+            f"the training vectors take {size / 1e9:,.1f} GB, but {folder} has {free / 1e9:,.1f} GB free; "
+            "set TMPDIR to a folder with room"
+        )
+    with tempfile.TemporaryFile() as file:
+        for _, vectors in batches:
+            file.write(np.ascontiguousarray(vectors, np.float32).data)
+        file.flush()
+        return np.memmap(file, np.float32, "r").reshape(-1, width)
 
 
 def _fit_reduction(template: PCA, vectors: np.ndarray, monitor: Monitor) -> PCA:

@@ -6,9 +6,8 @@ from gpuenc.io.datasets import Dataset
 from gpuenc.io.manifest import Manifest, file_fingerprint, ids_fingerprint
 from gpuenc.io.shard_folder import ShardFolder, existing_manifest
 from gpuenc.io.stamps import changed
+from gpuenc.io.text import listed
 from gpuenc.jobs.monitor import Monitor
-
-_NAMES_SHOWN = 12
 
 
 def open_folder(
@@ -42,8 +41,8 @@ def settled_shards(folder: ShardFolder, data: Dataset, monitor: Monitor) -> set[
     if stale:
         raise ValueError(
             f"cannot resume {folder.path}: the data has changed: these items were rewritten or removed after "
-            f"they were encoded: {_listed([item for items in stale.values() for item in items])}; "
-            f"restore them, or delete {_listed(list(stale))} to have them encoded again"
+            f"they were encoded: {listed([item for items in stale.values() for item in items])}; "
+            f"restore them, or delete {listed(list(stale))} to have them encoded again"
         )
     return settled
 
@@ -76,8 +75,3 @@ def _first_change(folder: ShardFolder, data: Dataset) -> str:
         if added := [item for item in now if item not in before]:
             return f"{added[0]} was added, or has moved"
     return "items were added, removed or renamed"
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more

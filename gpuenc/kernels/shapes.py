@@ -1,7 +1,4 @@
-"""Empty results of each primitive, under its name and signature: all that `torch.compile` sees of it.
-
-A size that depends on the values is `torch.library.get_ctx().new_dynamic_size()`.
-"""
+"""Empty results of each primitive, under its name and signature: all that `torch.compile` sees of it."""
 
 from typing import Any
 
@@ -12,8 +9,10 @@ from torch import Tensor
 from gpuenc.kernels.layout import Moments, Segments, SiftFrames
 
 
-def orientation_cells(pixels: Tensor, frames: SiftFrames, *_: Any) -> tuple[Tensor, Tensor]:
-    return pixels.new_empty(frames.total, 128), pixels.new_empty(frames.total, 2)
+def orientation_cells(
+    pixels: Tensor, frames: SiftFrames, min_contrast: float, root: bool, hog: bool
+) -> tuple[Tensor, Tensor]:
+    return pixels.new_empty(frames.total, 36 if hog else 128), pixels.new_empty(frames.total, 2)
 
 
 def smooth(maps: Tensor, taps: np.ndarray, start: int, stride: int) -> Tensor:
@@ -60,3 +59,16 @@ def solve_locally(x: Tensor, atoms: Tensor, words: Tensor, *_: Any) -> Tensor:
 
 def additive_gram(a: Tensor, b: Tensor, chi2: bool) -> Tensor:
     return a.new_empty(a.shape[0], b.shape[0])
+
+
+def lasso(x: Tensor, atoms: Tensor, alpha: float, rows: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    shape = rows.shape[0], torch.library.get_ctx().new_dynamic_size(min=1)
+    return x.new_empty(shape, dtype=torch.int32), x.new_empty(shape), x.new_empty(rows.shape[0])
+
+
+def nearest_within(x: Tensor, offsets: Tensor, k: int) -> Tensor:
+    return nearest(x, x, k)
+
+
+def hessian_blocks(x: Tensor, members: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(*members.shape, members.shape[1])

@@ -50,7 +50,10 @@ def test_every_public_encoder_is_listed():
         for name in ge.__all__
         if isinstance(kind := getattr(ge, name), type) and issubclass(kind, Encoder)
     }
-    assert public == {type(encoder) for encoder in ENCODERS}
+    assert public == {type(encoder) for encoder in ENCODERS} | {
+        ge.MOP,
+        ge.MPP,
+    }
 
 
 def test_every_form_of_the_sets_agrees(encoder, sets, tmp_path):

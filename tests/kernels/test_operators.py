@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from gpuenc import kernels, use_backend
+from gpuenc.codebooks.lasso import Codes, Coupling
 from gpuenc.kernels import pieces
 from gpuenc.kernels.backends import PRIMITIVES
 from gpuenc.kernels.layout import Segments, SiftFrames, SiftScale
@@ -24,6 +25,7 @@ def examples(device="cpu", dtype=torch.float32):
     mixture, words = list(map(tensor, mixture)), tensor(rng.random((23, 3)).argsort()[:, :2].copy())
     segments = Segments(tensor([0, 0, 9, 9, 10, 21, 23, 23]), tensor(rng.permutation(23)))
     frames = SiftFrames(np.array([[7, 6], [1, 1]]), (SiftScale(2, 1), SiftScale(2, 1, 1, 0.5)))
+    fixed = x.detach()
     return {
         "orientation_cells": (tensor(rng.random(43)), frames, 0.005, True),
         "smooth": (tensor(rng.random((2, 7, 6))), np.array([0.2, 0.5, 0.3]), 1, 2),
@@ -37,6 +39,9 @@ def examples(device="cpu", dtype=torch.float32):
         "densest_subset": (words, 1 - torch.eye(3, dtype=torch.int32, device=device), 1),
         "solve_locally": (x, centers, words, words < 2, 0.1),
         "additive_gram": (x, centers, True),
+        "lasso": (fixed, centers.detach(), 0.1, words[:3, 0], *Codes.zeros(fixed), *Coupling.none(fixed)[:4]),
+        "nearest_within": (x, torch.tensor([0, 9, 23]), 2),
+        "hessian_blocks": (fixed, tensor((np.arange(23)[:, None] + np.arange(7)) % 23), 2, True),
     }
 
 
@@ -56,7 +61,8 @@ DIFFERENTIABLE = pytest.mark.parametrize(
     [
         primitive
         for primitive in PRIMITIVES
-        if primitive.name not in ("nearest", "likeliest", "densest_subset")
+        if primitive.name
+        not in ("nearest", "nearest_within", "likeliest", "densest_subset", "lasso", "hessian_blocks")
     ],
     ids=lambda primitive: primitive.name,
 )

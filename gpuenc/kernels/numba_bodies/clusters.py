@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpuenc.kernels.layout import Segments
-from gpuenc.kernels.numba_bodies.neighbors import Codebook, search
+from gpuenc.kernels.numba_bodies.neighbors import Codebook, Scratch, search
 from gpuenc.kernels.numba_bodies.product import BLOCK, copy_row
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, row_order, run, spans, view
 from gpuenc.kernels.numba_bodies.simd import STEP, item, load, store, total, zeros
@@ -18,11 +18,10 @@ LONGEST = 2048  # rows whose sum stays within 1e-4 in float32, however its round
 
 def sum_clusters(x: Tensor, segments: Segments, centers: Tensor, unit_rows: bool) -> tuple[Tensor, Tensor]:
     offsets, (K, D) = view(segments.offsets), centers.shape
-    if np.diff(offsets).max() > min(
-        LONGEST, len(x) // torch.get_num_threads()
-    ):  # threads take whole segments
+    share = len(x) // torch.get_num_threads()  # threads take whole segments
+    if np.diff(offsets).max() > min(LONGEST, share):
         return clusters.sum_clusters(x, segments, centers, unit_rows)
-    codebook, count = Codebook.of(view(centers)), len(offsets) - 1
+    codebook, count = Codebook.of(view(centers), view(x), 1), len(offsets) - 1
     counts, sums = np.zeros((count, K), np.float32), np.empty((count, K, D), np.float32)
     firsts = offsets.searchsorted([start for start, _ in spans(len(x), codebook.fewest_rows)]).tolist()
     run(
@@ -47,7 +46,7 @@ def _sum_clusters(
     sums: np.ndarray,
     words: np.ndarray,
     rows: np.ndarray,
-    scratch: tuple[np.ndarray, ...],
+    scratch: Scratch,
 ) -> None:
     (K, D), width = sums.shape[1:], rows.shape[1]
     for segment in range(start, stop):

@@ -7,15 +7,14 @@ from torch import Tensor
 from gpuenc.kernels.numba_bodies.moments import (
     Candidates,
     Mixture,
-    _find_candidates,
-    _powers,
-    _prepare,
-    _score_candidates,
+    prepare,
+    score_candidates,
+    standard_powers,
 )
 from gpuenc.kernels.numba_bodies.neighbors import insert
 from gpuenc.kernels.numba_bodies.product import BLOCK, copy_row, multiply
 from gpuenc.kernels.numba_bodies.runtime import blank, kernel, run, spans, view
-from gpuenc.kernels.numba_bodies.screening import Screen, bound, kth_best, quantize
+from gpuenc.kernels.numba_bodies.screening import Screen, bound, kth_best, list_reaching, quantize
 from gpuenc.kernels.numba_bodies.simd import STEP
 
 LARGEST = np.finfo(np.float32).max
@@ -23,7 +22,7 @@ LARGEST = np.finfo(np.float32).max
 
 def likeliest(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor, k: int) -> Tensor:
     components, K = np.zeros((len(x), k), np.int64), len(means)
-    mixture, screen = _prepare(view(weights), view(means), view(variances))
+    mixture, screen = prepare(view(weights), view(means), view(variances))
     run(
         _likeliest,
         spans(len(x), smallest=2**22 // max(means.numel(), 2048) + BLOCK),
@@ -60,15 +59,15 @@ def _likeliest(
         count = min(BLOCK, stop - first)
         for row in range(count):
             copy_row(x, first + row, rows, row, D)
-            lengths[row] = _powers(rows, row, D, mixture, features)
+            lengths[row] = standard_powers(rows, row, D, mixture, features)
             quantize(screen, features, lengths[row], block, row)
         multiply(block, count, screen.panels, products)
         for row in range(count):
             cutoff = bound(screen, 0, K, products, row, lengths[row], bounds)
             if k > 1:
                 cutoff = kth_best(screen, 0, K, lengths[row], bounds, k)
-            found = _find_candidates(bounds, K, cutoff, candidates)
-            _score_candidates(rows, row * rows.shape[1], mixture, candidates, found)
+            found = list_reaching(bounds, K, cutoff, candidates.components)
+            score_candidates(rows, row * rows.shape[1], mixture, candidates, found)
             for place in range(k):
                 costs[place] = np.inf
             for i in range(found):

@@ -26,7 +26,7 @@ STRIP = 4 * STEP  # correlations that are summed in registers
 MAX_GRAM = 4096  # atoms
 MIN_GRAM_ALPHA = 0.01  # relative to a correlation; under this, the Gram matrix's rounding would show
 ROUNDING = 2.0**-21  # of a correlation, relative to the sizes of its terms
-FIRST_WIDTH = 48
+FIRST_WIDTHS = 48, 128  # room for a code, without links and with them; a wider one is solved again
 
 
 class Dictionary(NamedTuple):
@@ -91,7 +91,7 @@ def lasso(
     dictionary = _dictionary(view(atoms).tobytes(), D, min(MAX_GRAM, 16 * len(x)) >= K)
     start = view(words), view(values), np.count_nonzero(view(values), axis=1)
     links = view(link_offsets), view(link_rows), view(link_weights)
-    width, waiting = min(K, max(FIRST_WIDTH, words.shape[1] + STEP)), np.arange(N)
+    width, waiting = min(K, max(FIRST_WIDTHS[len(link_rows) > 0], words.shape[1] + STEP)), np.arange(N)
     found: Any = np.zeros((N, width), np.int32), np.zeros((N, width), np.float32), np.zeros(N, np.int64)
     gains = np.zeros(N, np.float32)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpuenc.kernels.layout import MIN_POSTERIOR, Moments, Segments
-from gpuenc.kernels.numba_bodies.product import AHEAD, BLOCK, copy_row, multiply, prefetch_row
+from gpuenc.kernels.numba_bodies.product import AHEAD, BLOCK, copy_row, multiply, prefetch_row, same_rows
 from gpuenc.kernels.numba_bodies.runtime import (
     Float,
     blank,
@@ -24,14 +24,13 @@ from gpuenc.kernels.numba_bodies.runtime import (
     spans,
     view,
 )
-from gpuenc.kernels.numba_bodies.screening import WORD, Screen, bound, quantize, reaching
+from gpuenc.kernels.numba_bodies.screening import Screen, bound, list_reaching, quantize
 from gpuenc.kernels.numba_bodies.simd import (
     LANES,
     STEP,
     item,
     largest,
     load,
-    lowest_bit,
     maximum,
     power_of_two,
     rounded,
@@ -80,7 +79,7 @@ def mixture_moments(
 ) -> Moments:
     (K, D), offsets = means.shape, view(segments.offsets)
     count, pieces = len(offsets) - 1, spans(len(x), smallest=2**22 // max(K * D, 2048) + 2 * BLOCK)
-    mixture, screen = _prepare(view(weights), view(means), view(variances))
+    mixture, screen = prepare(view(weights), view(means), view(variances))
     # A span that starts inside a segment sums that part in a slot of its own, after those of the segments.
     firsts = np.searchsorted(offsets, [start for start, _ in pieces], side="right") - 1
     slots = count + len(pieces)
@@ -108,7 +107,7 @@ def mixture_moments(
     return Moments(*(torch.from_numpy(array[:count]) for array in sums))
 
 
-def _prepare(weights: np.ndarray, means: np.ndarray, variances: np.ndarray) -> tuple[Mixture, Screen]:
+def prepare(weights: np.ndarray, means: np.ndarray, variances: np.ndarray) -> tuple[Mixture, Screen]:
     origin = means.mean(axis=0)
     centred, precisions = (means - origin).astype(np.float64), 1 / variances.astype(np.float64)
     spread = np.sqrt((centred**2 + variances).mean(axis=0))
@@ -169,7 +168,7 @@ def _moments(
         end, batch = min(stop, offsets[segment + 1]), 0
         while place < end and batch < BATCH:
             # Flat areas give runs of equal rows, which are worked out once.
-            if batch and len(support) == 0 and _same_rows(x, order[place], order[place - 1]):
+            if batch and len(support) == 0 and same_rows(x, order[place], order[place - 1]):
                 repeats[batch - 1] += 1
             else:
                 prefetch_row(x, order[min(place + AHEAD, stop - 1)])
@@ -181,19 +180,19 @@ def _moments(
             count = min(BLOCK, batch - first)
             if len(support) == 0:
                 for row in range(count):
-                    lengths[row] = _powers(rows, first + row, D, mixture, features)
+                    lengths[row] = standard_powers(rows, first + row, D, mixture, features)
                     quantize(screen, features, lengths[row], block, row)
                 multiply(block, count, screen.panels, products)
             for row in range(first, first + count):
                 if len(support) == 0:
                     best = bound(screen, 0, K, products, row - first, lengths[row - first], bounds)
-                    found = _find_candidates(bounds, K, best - mixture.reach, candidates)
+                    found = list_reaching(bounds, K, best - mixture.reach, candidates.components)
                 else:
                     found = support.shape[1]
                     for i in range(found):
                         store(candidates.components, i, support[order[place - batch + row], i])
                 row_start = row * rows.shape[1]
-                _score_candidates(rows, row_start, mixture, candidates, found)
+                score_candidates(rows, row_start, mixture, candidates, found)
                 log_likelihood[slot] += _file_posteriors(candidates, found, row_start, repeats[row], shares)
         for k in range(K):
             if shares.counts[k]:
@@ -206,15 +205,7 @@ def _moments(
 
 
 @helper
-def _same_rows(x: np.ndarray, row: int, other: int) -> bool:
-    d = 0
-    while d < x.shape[1] and x[row, d] == x[other, d]:
-        d += 1
-    return d == x.shape[1]
-
-
-@helper
-def _powers(rows: np.ndarray, row: int, D: int, mixture: Mixture, features: np.ndarray) -> Float:
+def standard_powers(rows: np.ndarray, row: int, D: int, mixture: Mixture, features: np.ndarray) -> Float:
     """Write the standardised row, then its squares, and return the length of the two together."""
     squares = zeros(rows, STEP)
     for d in range((D - 1) // STEP * STEP, -1, -STEP):  # backwards, so that squares overwrite the padding
@@ -228,20 +219,7 @@ def _powers(rows: np.ndarray, row: int, D: int, mixture: Mixture, features: np.n
 
 
 @helper
-def _find_candidates(bounds: np.ndarray, K: int, cutoff: Float, candidates: Candidates) -> int:
-    """List the components that may reach `cutoff`, and count them."""
-    found = 0
-    for word in range(0, K, WORD):
-        bits = reaching(bounds, word, K, cutoff)
-        while bits:
-            store(candidates.components, found, word + lowest_bit(bits))
-            bits &= bits - 1
-            found += 1
-    return found
-
-
-@helper
-def _score_candidates(
+def score_candidates(
     rows: np.ndarray, row_start: int, mixture: Mixture, candidates: Candidates, found: int
 ) -> None:
     """Exact log-densities, four at a time. Past the end of the list lie stale but valid components."""

@@ -1,34 +1,66 @@
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, copy_row, multiply
+from gpuenc.kernels.numba_bodies import sketch
+from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, copy_row, multiply, pack, same_rows
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, padded, run, spans, view
-from gpuenc.kernels.numba_bodies.screening import ROUNDING, WORD, Screen, bound, kth_best, quantize, reaching
-from gpuenc.kernels.numba_bodies.simd import STEP, count_bits, load, lowest_bit, store, total, zeros
+from gpuenc.kernels.numba_bodies.screening import ROUNDING, Screen, bound, kth_best, list_reaching, quantize
+from gpuenc.kernels.numba_bodies.simd import STEP, item, load, store, total, zeros
+from gpuenc.kernels.numba_bodies.sketch import finish_sketch
 
 COLUMNS = 1024  # centres screened at a time
 
 
+class Scratch(NamedTuple):
+    centred: np.ndarray
+    heads: np.ndarray
+    distances: np.ndarray
+    candidates: np.ndarray
+    block: np.ndarray
+    lengths: np.ndarray
+    products: np.ndarray
+    bounds: np.ndarray
+
+
 class Codebook(NamedTuple):
-    """Rows are padded with zeros."""
+    """Rows are padded with zeros. The screen takes sketches if there are `axes`, and else whole rows."""
 
     centers: np.ndarray
     origin: np.ndarray
+    axes: np.ndarray
     screen: Screen
 
     @classmethod
-    def of(cls, centers: np.ndarray) -> "Codebook":
+    def of(cls, centers: np.ndarray, rows: np.ndarray, k: int) -> "Codebook":
+        """The rows only decide which search is quicker, so the last codebook can serve its centres again."""
+        key = k, centers.shape, sketch.worth_planning(len(rows), *centers.shape), centers.tobytes()
+        if (known := _last[0])[0] == key:
+            return known[1]
         origin = centers.mean(axis=0)
         centred = centers - origin
-        screen = Screen.of(centred, -0.5 * np.einsum("kd,kd->k", centred, centred))
-        return cls(padded(centers, STEP), padded(origin, STEP), screen)
+        axes = sketch.plan(rows, centred, origin, k) if key[2] else centred[:0]
+        screen = Screen.of(
+            sketch.sketches(centred, axes) if len(axes) else centred,
+            -0.5 * np.einsum("kd,kd->k", centred, centred),
+        )
+        panels = pack(axes.astype(np.float32)) if len(axes) else blank(0, 0, 0)
+        codebook = cls(padded(centers, STEP), padded(origin, STEP), panels, screen)
+        _last[0] = key, codebook
+        return codebook
 
-    def scratch(self, k: int) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+    def scratch(self, k: int) -> tuple[np.ndarray, Scratch]:
         """A block of rows, and what `search` needs to find k centres for each."""
-        return blank(BLOCK, len(self.origin)), (blank(BLOCK, k), *self.screen.scratch(COLUMNS))
+        width = len(self.origin)
+        return blank(BLOCK, width), Scratch(
+            blank(BLOCK, width + 2 * STEP),
+            blank(BLOCK, len(self.axes) * WIDTH + 2 * STEP),
+            blank(BLOCK, k),
+            blank(COLUMNS + STEP, dtype=np.int32),
+            *self.screen.scratch(COLUMNS)[1:],
+        )
 
     @property
     def fewest_rows(self) -> int:
@@ -36,10 +68,21 @@ class Codebook(NamedTuple):
         return 2**23 // max(self.centers.size, 4096) + BLOCK
 
 
+_last: list[Any] = [(None, None)]
+
+
 def nearest(x: Tensor, centers: Tensor, k: int) -> Tensor:
-    indices, codebook = np.zeros((len(x), k), np.int64), Codebook.of(view(centers))
-    pieces = spans(len(x), codebook.fewest_rows)
-    run(_nearest, pieces, view(x), codebook, indices, scratch=lambda: codebook.scratch(k))
+    indices, codebook = np.empty((len(x), k), np.int64), Codebook.of(view(centers), view(x), k)
+    run(
+        _nearest,
+        spans(len(x), codebook.fewest_rows),
+        *(view(x), codebook, indices),
+        scratch=lambda: (
+            blank(BLOCK + 1, dtype=np.int64),
+            blank(BLOCK, k, dtype=np.int64),
+            *codebook.scratch(k),
+        ),
+    )
     return torch.from_numpy(indices)
 
 
@@ -50,74 +93,108 @@ def _nearest(
     x: np.ndarray,
     codebook: Codebook,
     indices: np.ndarray,
+    firsts: np.ndarray,
+    found: np.ndarray,
     rows: np.ndarray,
-    scratch: tuple[np.ndarray, ...],
+    scratch: Scratch,
 ) -> None:
-    for first in range(start, stop, BLOCK):
-        count = min(BLOCK, stop - first)
+    """Flat areas give runs of equal rows, which are searched once."""
+    place = start
+    while place < stop:
+        count = 0
+        while place < stop and count < BLOCK:
+            if count == 0 or not same_rows(x, place, place - 1):
+                copy_row(x, place, rows, count, x.shape[1])
+                firsts[count] = place
+                count += 1
+            place += 1
+        firsts[count] = place
+        search(rows, codebook, found[:count], scratch)
         for row in range(count):
-            copy_row(x, first + row, rows, row, x.shape[1])
-        search(rows, codebook, indices[first : first + count], scratch)
+            for copy in range(firsts[row], firsts[row + 1]):
+                for rank in range(found.shape[1]):
+                    indices[copy, rank] = found[row, rank]
 
 
 @helper
-def search(
-    rows: np.ndarray, codebook: Codebook, indices: np.ndarray, scratch: tuple[np.ndarray, ...]
-) -> None:
+def search(rows: np.ndarray, codebook: Codebook, indices: np.ndarray, scratch: Scratch) -> None:
     """Fill `indices` with the nearest centres of the first rows of a block."""
-    centers, origin, screen = codebook
-    distances, features, block, lengths, products, bounds = scratch
-    count, last = len(indices), indices.shape[1] - 1
+    centers, screen, sketched = codebook.centers, codebook.screen, len(codebook.axes) > 0
+    distances, lengths, bounds = scratch.distances, scratch.lengths, scratch.bounds
+    count, k = indices.shape
     for row in range(count):
-        lengths[row] = _centre(rows, row, origin, features)
-        quantize(screen, features, lengths[row], block, row)
-        for place in range(last + 1):
-            distances[row, place] = np.inf
+        lengths[row] = _centre(rows, row, codebook.origin, scratch.centred)
+        for place in range(k):
+            distances[row, place], indices[row, place] = np.inf, 0
+    multiply(scratch.centred, count, codebook.axes, scratch.heads)
+    for row in range(count):
+        if sketched:
+            finish_sketch(scratch.heads, row, 2 * screen.panels.shape[1], lengths[row])
+        quantize(
+            screen, scratch.heads[row] if sketched else scratch.centred[row], lengths[row], scratch.block, row
+        )
 
-    for column in range(0, len(centers), COLUMNS):
-        columns = min(COLUMNS, len(centers) - column)
-        multiply(block, count, screen.panels[column // WIDTH : (column + COLUMNS) // WIDTH], products)
+    for first in range(0, len(centers), COLUMNS):
+        columns = min(COLUMNS, len(centers) - first)
+        multiply(
+            scratch.block, count, screen.panels[first // WIDTH : (first + COLUMNS) // WIDTH], scratch.products
+        )
         for row in range(count):
-            best = bound(screen, column, columns, products, row, lengths[row], bounds)
-            if last > 0:
-                best = kth_best(screen, column, columns, lengths[row], bounds, last + 1)
+            level = bound(screen, first, columns, scratch.products, row, lengths[row], bounds)
+            if k > 1:
+                level = kth_best(screen, first, columns, lengths[row], bounds, k)
             square = lengths[row] * lengths[row] * np.float32(1 - ROUNDING)
-            for word in range(0, columns, WORD):
-                cutoff = np.float32(0.5) * (square - distances[row, last])
-                bits = reaching(bounds, word, columns, max(cutoff, best))
-                unrivalled = len(centers) <= WORD and count_bits(bits) == 1
-                while bits:
-                    center = column + word + lowest_bit(bits)
-                    bits &= bits - 1
-                    distance = np.float32(0) if unrivalled else _squared_distance(rows, row, centers, center)
-                    insert(distances[row], indices[row], distance, center)
+            # The best bounds set a distance to beat. A sketch's bounds are loose, so others may still do so.
+            for _ in range(1 + sketched):
+                cutoff = max(level, np.float32(0.5) * (square - distances[row, k - 1]))
+                found = list_reaching(bounds, columns, cutoff, scratch.candidates)
+                if found == 1 and len(centers) <= COLUMNS and not sketched:
+                    indices[row, 0] = scratch.candidates[0]
+                else:
+                    _examine(rows, row, centers, first, found, scratch, indices[row])
+                level = np.float32(-np.finfo(np.float32).max)
 
 
 @helper
-def _centre(rows: np.ndarray, row: int, origin: np.ndarray, features: np.ndarray) -> float:
+def _centre(rows: np.ndarray, row: int, origin: np.ndarray, centred: np.ndarray) -> float:
     squares = zeros(rows, STEP)
     for d in range(0, len(origin), STEP):
-        centred = load(rows, row * len(origin) + d, STEP) - load(origin, d, STEP)
-        store(features, d, centred)
-        squares += centred * centred
+        offset = load(rows, row * len(origin) + d, STEP) - load(origin, d, STEP)
+        store(centred, row * centred.shape[1] + d, offset)
+        squares += offset * offset
     return np.sqrt(total(squares))
 
 
 @helper
-def _squared_distance(rows: np.ndarray, row: int, centers: np.ndarray, center: int) -> float:
-    width, squares = rows.shape[1], zeros(rows, STEP)
-    for d in range(0, width, STEP):
-        difference = load(rows, row * width + d, STEP) - load(centers, center * width + d, STEP)
-        squares += difference * difference
-    return total(squares)
+def _examine(
+    rows: np.ndarray,
+    row: int,
+    centers: np.ndarray,
+    first: int,
+    found: int,
+    scratch: Scratch,
+    indices: np.ndarray,
+) -> None:
+    """Take in the candidates' exact distances, and strike their bounds out."""
+    width, distances = rows.shape[1], scratch.distances[row]
+    for place in range(found):
+        column = item(scratch.candidates, place)
+        squares, at = zeros(rows, STEP), (first + column) * width
+        for d in range(0, width, STEP):
+            difference = load(rows, row * width + d, STEP) - load(centers, at + d, STEP)
+            squares += difference * difference
+        store(scratch.bounds, column, -np.inf)
+        insert(distances, indices, total(squares), first + column)
 
 
 @helper
 def insert(distances: np.ndarray, indices: np.ndarray, distance: float, index: int) -> None:
-    """Keep the smallest distances in rising order; of equal ones, the first to come."""
-    place = len(distances) - 1
-    if distance < distances[place]:
-        while place > 0 and distance < distances[place - 1]:
-            distances[place], indices[place] = distances[place - 1], indices[place - 1]
-            place -= 1
+    """Keep the smallest distances in rising order; of equal ones, those of the lowest indices."""
+    place = len(distances)
+    while place > 0 and (
+        distance < distances[place - 1] or (distance == distances[place - 1] and index < indices[place - 1])
+    ):
+        place -= 1
+        if place + 1 < len(distances):
+            distances[place + 1], indices[place + 1] = distances[place], indices[place]
         distances[place], indices[place] = distance, index

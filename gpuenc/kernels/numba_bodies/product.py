@@ -40,6 +40,14 @@ def copy_row(source: np.ndarray, row: int, target: np.ndarray, target_row: int, 
 
 
 @helper
+def same_rows(x: np.ndarray, row: int, other: int) -> bool:
+    d = 0
+    while d < x.shape[1] and x[row, d] == x[other, d]:
+        d += 1
+    return d == x.shape[1]
+
+
+@helper
 def prefetch_row(matrix: np.ndarray, row: int) -> None:
     for d in range(0, matrix.shape[1], STEP):
         prefetch(matrix, row * matrix.shape[1] + d)

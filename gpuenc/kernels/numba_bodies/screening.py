@@ -21,6 +21,7 @@ from gpuenc.kernels.numba_bodies.simd import (
     int16_pairs,
     largest,
     load,
+    lowest_bit,
     maximum,
     store,
     to_float,
@@ -123,7 +124,24 @@ def _allowing_for_rounding(lower_bound: Float) -> Float:
 
 
 @helper
-def reaching(bounds: np.ndarray, first: int, count: int, cutoff: Float) -> int:
+def _reaching(bounds: np.ndarray, first: int, count: int, cutoff: Float) -> int:
     """One bit for each of the WORD columns from `first` on that is under `count` and may reach `cutoff`."""
     bits = bits_at_least(load(bounds, first, WORD), cutoff)
     return bits if count - first >= WORD else bits & ((1 << (count - first)) - 1)
+
+
+@helper
+def list_reaching(bounds: np.ndarray, count: int, cutoff: Float, columns: np.ndarray) -> int:
+    """List the first `count` columns that may reach `cutoff`, and count them. One more place is written."""
+    found = 0
+    for word in range(0, count, WORD):
+        bits = _reaching(bounds, word, count, cutoff)
+        for _ in range(2):  # without a branch, which would be mispredicted
+            store(columns, found, word + lowest_bit(bits | (bits == 0)))
+            found += bits != 0
+            bits &= bits - 1
+        while bits:
+            store(columns, found, word + lowest_bit(bits))
+            bits &= bits - 1
+            found += 1
+    return found

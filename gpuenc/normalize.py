@@ -1,4 +1,4 @@
-"""The normalisations that all encoders share. Zeros stay zeros, with a derivative of zero."""
+"""The normalisations that all methods share. Zeros stay zeros, with a derivative of zero."""
 
 import torch
 from torch import Tensor
@@ -20,6 +20,11 @@ def unit_blocks(blocks: Tensor) -> Tensor:
     lengths = torch.linalg.vector_norm(blocks, dim=2, keepdim=True)
     filled = (lengths > 0).sum(dim=1, keepdim=True).to(blocks.dtype)
     return scaled(blocks, reciprocal(lengths * filled.sqrt())).flatten(1)
+
+
+def unit_rows(rows: Tensor) -> Tensor:
+    """A copy in which each row has unit length."""
+    return rows * reciprocal(torch.linalg.vector_norm(rows, dim=-1, keepdim=True))
 
 
 def reciprocal(values: Tensor) -> Tensor:
