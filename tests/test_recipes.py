@@ -76,7 +76,7 @@ def test_a_bad_setting_is_named(override, message):
 
 
 def test_a_missing_or_broken_recipe_is_named(tmp_path):
-    with pytest.raises(ValueError, match="one of .*fisher, fisher-kornia"):
+    with pytest.raises(ValueError, match=r"one of .*fisher, fisher-kornia"):
         load_recipe("fischer")
     (tmp_path / "bad.toml").write_text("pca = 8\n[features")
     with pytest.raises(ValueError, match=r"bad\.toml: Expected '\]'"):

@@ -24,7 +24,7 @@ ESTIMATORS = [
 ]
 VARIANTS = [
     ge.DictionaryLearning(2, max_iter=3),
-    ge.DictionaryPairClassifier(2),
+    ge.DictionaryPairClassifier(1, max_iter=5),
     ge.PCA(whiten=True),
     ge.KernelSVC(kernel="chi2"),
     ge.KernelSVC(kernel="hellinger"),

@@ -5,13 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.datasets import load_digits
 from sklearn.linear_model import Lasso
-from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import gpuenc as ge
 from gpuenc import chunks
 from gpuenc.classifiers import dictionary_pair, dictionary_pair_training
 from gpuenc.recipes.recipe import load_recipe
-from tests.classifiers.test_linear_svc import checks_of_wording
 from tests.references import SAME, distance, unit
 
 UNEQUAL = (40, 23, 9, 7, 1)
@@ -172,11 +170,3 @@ def test_a_ridge_lost_in_rounding_is_named():
     X, y = subspaces((30, 30), 3)
     with pytest.raises(ValueError, match="gamma=1e-30 is too small"):
         ge.DictionaryPairClassifier(gamma=1e-30).fit(np.tile(X, 10), y)
-
-
-@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
-@parametrize_with_checks(
-    [ge.DictionaryPairClassifier(1, max_iter=5, device="cpu")], expected_failed_checks=checks_of_wording
-)
-def test_scikit_learn_estimator_checks(estimator, check):
-    check(estimator)
