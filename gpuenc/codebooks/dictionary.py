@@ -12,7 +12,7 @@ from torch.nn.functional import embedding_bag
 from gpuenc.arrays import Device, as_rows, like, resolve_device, send, to_numpy
 from gpuenc.chunks import add_rows, chunks
 from gpuenc.codebooks.graphs import hessian_graph, laplacian_graph
-from gpuenc.codebooks.lasso import GROUPS, Codes, Coupling, coupled_lasso, improve, lasso
+from gpuenc.codebooks.lasso import GROUPS, Codes, Coupling, coupled_lasso, improve, lasso, warn_if_dense
 from gpuenc.descriptors import Descriptors, offsets_of
 from gpuenc.estimator import Estimator
 from gpuenc.kernels.layout import Segments
@@ -22,6 +22,7 @@ from gpuenc.sampling import draw_seed
 
 NEIGHBORS = {None: 0, "laplacian": 5, "hessian": 10}
 MAX_NEIGHBORS = 64
+MAX_TANGENT_DIMENSIONS = 9  # a quadratic in more has more terms than there can be neighbours
 MAX_ATOMS = 16_384  # their update holds a K × K matrix
 ATOM_STEPS = 30
 
@@ -87,6 +88,7 @@ class DictionaryLearning(TransformerMixin, Estimator):
         for name, value, limit in (
             ("n_components", self.n_components, MAX_ATOMS),
             ("neighbors", self._neighbors, MAX_NEIGHBORS),
+            ("tangent_dimensions", self.tangent_dimensions, MAX_TANGENT_DIMENSIONS),
         ):
             if value > limit:
                 raise ValueError(f"{name} may be at most {limit:,}, not {value:,}")
@@ -103,6 +105,7 @@ class DictionaryLearning(TransformerMixin, Estimator):
             raise ValueError(f"n_components={K} needs at least {K} rows, but there are only {len(x)}")
         atoms = _first_atoms(x, K, np.random.default_rng(draw_seed(self.random_state)))
         coupling = self._coupling(sets) or Coupling.none(x)
+        warn_if_dense(x, atoms, self.alpha, coupling)
         turns = [rows for group in range(GROUPS) if len(rows := (coupling.groups == group).nonzero()[:, 0])]
         codes = Codes.zeros(x)
         for self.n_iter_ in range(1, self.max_iter + 1):  # noqa: B020

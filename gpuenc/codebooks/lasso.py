@@ -20,6 +20,8 @@ from gpuenc.operators import Operator
 
 GROUPS = 4  # of rows that take turns; more would hardly converge faster
 MAX_SWEEPS = 200
+PROBES = 8  # rows that are solved ahead, to foresee dense codes
+DENSE = 256  # atoms in a code; its time grows with their cube
 MIN_SPREAD = 0.03  # of the atoms about their mean, relative to their length, that float32 can work with
 
 
@@ -110,6 +112,7 @@ def coupled_lasso(sets: Descriptors, atoms: Tensor, alpha: float, coupling: Coup
     The error falls at least as 1 / sweeps, so what is left is about the last gain times the sweeps so far.
     """
     x = sets.values
+    warn_if_dense(x, atoms, alpha, coupling)
     codes, objectives = Codes.zeros(x), 0.5 * x.square().sum(dim=1)
     owners = send(torch.repeat_interleave(sets.lengths), x.device)
 
@@ -134,6 +137,20 @@ def coupled_lasso(sets: Descriptors, atoms: Tensor, alpha: float, coupling: Coup
     message = f"some codes had not converged after {MAX_SWEEPS} sweeps; lower `smoothness`"
     warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return codes
+
+
+def warn_if_dense(x: Tensor, atoms: Tensor, alpha: float, coupling: Coupling) -> None:
+    """A ridge spreads a code over every atom whose correlation exceeds alpha, even past the rank."""
+    if len(atoms) <= DENSE or len(coupling.others) == 0:
+        return
+    rows = torch.arange(0, len(x), -(-len(x) // PROBES), device=x.device)
+    if improve(x, atoms, alpha, Codes.zeros(x), coupling, rows)[0].words.shape[1] > DENSE:
+        warnings.warn(
+            f"with this regularizer some codes use over {DENSE} atoms, so one image can take hours; lower "
+            "`smoothness` or `n_components`, keep `scale_blocks` on, or raise `alpha` for long rows",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
 
 
 def improve(

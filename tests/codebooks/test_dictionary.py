@@ -146,6 +146,31 @@ def test_a_smoothness_that_cannot_converge_is_reported(rng, monkeypatch):
         model.fit_transform(unit_rows(rng, 50, 4))
 
 
+@pytest.mark.filterwarnings("error")
+def test_dense_codes_are_announced_before_the_long_work(grey, monkeypatch):
+    x = ge.DenseSIFT(8, (4,), root=False).transform([grey[200:400, 100:300]]).values.numpy()
+    model = ge.DictionaryLearning(400, alpha=0.075, regularizer="hessian", max_iter=1, random_state=0).fit(x)
+    model.transform(x)
+    monkeypatch.setattr("gpuenc.codebooks.lasso.Codes.replaced", None)  # every turn of the solver ends there
+    with pytest.raises(ConvergenceWarning, match="over 256 atoms"):
+        model.transform(512 * x)
+    model.set_params(neighbors=3, scale_blocks=False, smoothness=0.3)
+    for work in (model.transform, model.fit):
+        with pytest.raises(ConvergenceWarning, match="over 256 atoms"):
+            work(x)
+
+
+@pytest.mark.parametrize("regularizer", GRAPHS)
+def test_the_callers_default_type_changes_nothing(rng, regularizer):
+    x, model = unit_rows(rng, 150, 16), ge.DictionaryLearning(8, regularizer=regularizer, max_iter=2)
+    expected = model.set_params(random_state=0).fit_transform(x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert distance(model.fit_transform(x), expected) < SAME
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -156,6 +181,7 @@ def test_a_smoothness_that_cannot_converge_is_reported(rng, monkeypatch):
             "tangent_dimensions=3.*neighbors, not 2",
         ),
         ({"neighbors": 1000}, "neighbors may be at most 64"),
+        ({"regularizer": "hessian", "neighbors": 64, "tangent_dimensions": 64}, "tangent_dimensions.*most 9"),
         ({"n_components": 10**6}, "n_components may be at most"),
     ],
 )

@@ -49,7 +49,7 @@ def _dictionary(content: bytes, D: int, with_gram: bool) -> Dictionary:
     atoms = np.frombuffer(content, np.float32).reshape(-1, D).copy()
     columns = padded(atoms.T, STRIP)
     left, right = torch.from_numpy(atoms if with_gram else atoms[:0]), torch.from_numpy(columns).T
-    gram = aligned(view(project(left, torch.zeros(D), right, torch.zeros(len(right)))))
+    gram = aligned(view(project(left, left.new_zeros(D), right, left.new_zeros(len(right)))))
     longest = float(np.linalg.norm(atoms, axis=1).max())
     return Dictionary(padded(atoms, STEP), pack(columns.T), columns, gram, longest)
 
