@@ -17,7 +17,7 @@ from gpuenc.codebooks.mixture import Mixture
 from gpuenc.descriptors import Descriptors, as_descriptors
 from gpuenc.encoders import fisher, vlad
 from gpuenc.encoders.base import Encoder
-from gpuenc.encoders.words import soft_sums
+from gpuenc.encoders.words import MAX_SIGMA, soft_sums
 from gpuenc.parameters import check_number
 
 __all__ = ["FisherVector", "NetVLAD"]
@@ -91,7 +91,7 @@ class NetVLAD(Module):
         super().__init__()
         self._encoder = _fitted_copy(encoder, vlad.VLAD)
         if sigma is not None:
-            check_number("sigma", sigma)
+            check_number("sigma", sigma, maximum=MAX_SIGMA)
         self.dimension, self.sigma = encoder.dimension, float(encoder.soft_sigma(sigma or encoder.sigma))
         centers = torch.tensor(encoder.kmeans_.cluster_centers_)
         if encoder.assignment == "cosine":

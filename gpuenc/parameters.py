@@ -5,9 +5,6 @@ from math import inf
 from numbers import Integral, Real
 from typing import Any
 
-MAX_NUMBER = 1e15  # its square still fits float32
-MAX_POWER = 4  # of a signed power; a higher one overflows
-
 
 def check_integer(name: str, value: Any, minimum: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
@@ -21,7 +18,7 @@ def check_count(name: str, value: Any, limit_name: str, limit: int) -> None:
         raise ValueError(f"{name}={value} must not be more than {limit_name}={limit}")
 
 
-def check_number(name: str, value: Any, *, allow_zero: bool = False, maximum: float = MAX_NUMBER) -> None:
+def check_number(name: str, value: Any, *, allow_zero: bool = False, maximum: float = inf) -> None:
     finite = isinstance(value, Real) and not isinstance(value, bool) and -inf < float(value) < inf
     if not finite or value < 0 or (value == 0 and not allow_zero):
         bound = "of at least 0" if allow_zero else "above 0"

@@ -11,9 +11,10 @@ from gpuenc.codebooks.mixture import GaussianMixture, Mixture
 from gpuenc.descriptors import Descriptors
 from gpuenc.encoders import foreign
 from gpuenc.encoders.base import Encoder
+from gpuenc.encoders.power import power_up_to_scale
 from gpuenc.encoders.regions import Pyramid, Regions
 from gpuenc.normalize import reciprocal, scaled, signed_power, unit_blocks
-from gpuenc.parameters import MAX_POWER, check_choice, check_flags, check_number
+from gpuenc.parameters import check_choice, check_flags, check_number
 
 LAYOUTS = ("vlfeat", "scikit-image")
 
@@ -42,12 +43,12 @@ def fisher_vector(
     if weight_block or scikit_image:
         surplus = (regions.merge(moments.mass) * per_row - mixture.weights) * (per_row > 0) * per_weight[0]
         blocks = torch.cat([surplus, blocks] if scikit_image else [blocks, surplus], dim=2)
-    return unit_blocks(signed_power(blocks, power)) if improved else blocks.flatten(1)
+    return unit_blocks(power_up_to_scale(blocks, power)) if improved else blocks.flatten(1)
 
 
 def check_normalization(improved: bool, power: float, weight_block: bool, layout: str = "vlfeat") -> None:
     check_flags(improved=improved, weight_block=weight_block)
-    check_number("power", power, maximum=MAX_POWER)
+    check_number("power", power)
     check_choice("layout", layout, LAYOUTS)
 
 

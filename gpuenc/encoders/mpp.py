@@ -9,9 +9,10 @@ from gpuenc.arrays import Device
 from gpuenc.descriptors import Descriptors, as_descriptors
 from gpuenc.encoders.base import Encoder
 from gpuenc.encoders.fisher import FisherVector
+from gpuenc.encoders.power import power_up_to_scale
 from gpuenc.encoders.scales import ScaleEncoder, at_scale, distinct_scales
-from gpuenc.normalize import signed_power, unit_rows
-from gpuenc.parameters import MAX_POWER, check_number
+from gpuenc.normalize import unit_rows
+from gpuenc.parameters import check_number
 from gpuenc.sampling import draw_seed
 
 
@@ -44,7 +45,7 @@ class MPP(ScaleEncoder):
 
     def check_parameters(self) -> None:
         super().check_parameters()
-        check_number("power", self.power, maximum=MAX_POWER)
+        check_number("power", self.power)
 
     def _default_encoder(self) -> Encoder:
         return FisherVector(256, improved=False)
@@ -70,4 +71,4 @@ class MPP(ScaleEncoder):
         total = sets.values.new_zeros(len(sets), self.dimension)
         for scale in distinct_scales(sets):
             total += unit_rows(self.encoder_.encode(at_scale(sets, scale)))
-        return unit_rows(signed_power(total, self.power))  # this also cancels the average's divisor
+        return unit_rows(power_up_to_scale(total, self.power))  # this also cancels the average's divisor

@@ -9,10 +9,11 @@ from gpuenc.arrays import Device
 from gpuenc.codebooks.kmeans import KMeans
 from gpuenc.descriptors import Descriptors
 from gpuenc.encoders import foreign
+from gpuenc.encoders.power import power_up_to_scale
 from gpuenc.encoders.regions import Pyramid, Regions
 from gpuenc.encoders.words import WordEncoder, check_assignment, soft_sums
-from gpuenc.normalize import reciprocal, scaled, signed_power, unit_blocks
-from gpuenc.parameters import MAX_POWER, check_flags, check_number
+from gpuenc.normalize import reciprocal, scaled, unit_blocks
+from gpuenc.parameters import check_flags, check_number
 
 ASSIGNMENTS = ("hard", "soft", "cosine")
 
@@ -46,7 +47,7 @@ def normalized(
     shape = *blocks.shape[:2], residuals.shape[1] * residuals.shape[2]
     if by_mass:
         blocks = scaled(blocks, reciprocal(regions.merge(mass))[..., None])
-    blocks = signed_power(blocks, power)
+    blocks = power_up_to_scale(blocks, power, 3 if per_block else (2, 3))
     if per_block:
         blocks = unit_blocks(blocks.flatten(0, 1))
     return unit_blocks(blocks.reshape(shape))
@@ -58,7 +59,7 @@ def directions(rows: Tensor) -> Tensor:
 
 def check_normalization(by_mass: bool, power: float, per_block: bool) -> None:
     check_flags(by_mass=by_mass, per_block=per_block)
-    check_number("power", power, maximum=MAX_POWER)
+    check_number("power", power)
 
 
 class VLAD(WordEncoder):

@@ -15,6 +15,8 @@ from gpuenc.encoders.base import Encoder
 from gpuenc.encoders.regions import Regions
 from gpuenc.parameters import check_choice, check_number
 
+MAX_SIGMA = 1.8e19  # its square still fits float32
+
 _ORIENTATION = "from_centers takes K × D centres, and from_vlfeat takes D × K"
 
 
@@ -95,7 +97,7 @@ def check_assignment(
     if sigma is not None and assignment != "soft":
         raise ValueError(f"sigma={sigma!r} needs assignment='soft', not {assignment!r}")
     if sigma is not None or (assignment == "soft" and not learned):
-        check_number("sigma", sigma)
+        check_number("sigma", sigma, maximum=MAX_SIGMA)
 
 
 def bins_of(sets: Descriptors, regions: Regions, words: Tensor, K: int) -> Tensor:
@@ -115,6 +117,6 @@ def soft_sums(
     """Σ q and Σ q (x − c) / σ in each cell, for q ∝ weight × exp(−|x − c|² / 2σ²): a round mixture."""
     if weights is None:
         weights = centers.new_ones(len(centers)) / len(centers)
-    variances = torch.ones_like(centers) * sigma**2
+    variances = torch.ones_like(centers) * float(sigma) ** 2
     moments = kernels.mixture_moments(sets.values, regions.segments(sets), weights, centers, variances)
     return moments.mass, moments.deviations[:, 0]

@@ -1,5 +1,6 @@
-"""Whether a model's arrays fit each other and its parameters. The compiled kernels take that on trust."""
+"""Whether a model's arrays fit each other and its settings. The compiled kernels take that on trust."""
 
+import inspect
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from gpuenc.parameters import check_integer, check_number
 
 
 class _Array(NamedTuple):
-    """Floats within bounds. An axis is named for the attribute or parameter that gives its length, if any."""
+    """Floats within bounds. Axes of one name have one length, and a fitted attribute may give it."""
 
     axes: tuple[str, ...]
     low: float = -MAX_MAGNITUDE
@@ -75,6 +76,19 @@ _LISTS = {
     "reductions_": _PARTS["pca_"],
 }
 
+# Settings that only `fit` reads, and checks. Users may have changed them since, so they keep no model shut.
+_CODEBOOK = ("n_samples", "max_iter", "tol", "engine")
+_FOR_FITTING = {
+    "PCA": ("n_components",),
+    "KMeans": ("init", "n_init", *_CODEBOOK),
+    "GaussianMixture": ("variance_floor", *_CODEBOOK),
+    "FisherVector": _CODEBOOK,
+    "WordEncoder": _CODEBOOK,
+    "LinearSVC": ("C", "tol", "max_iter", "fit_intercept", "class_weight"),
+    "KernelSVC": ("C", "tol"),
+    "ImageEncoder": ("features", "pca", "encoder", "n_samples"),
+}
+
 
 def estimators_in(value: Any, name: str = "model") -> Iterator[tuple[str, Any]]:
     """Every estimator within `value` with its dotted name, parts before the whole."""
@@ -91,12 +105,11 @@ def check_model(scratch: Any) -> None:
     """Raise a ValueError that names the part at fault. `scratch` is a copy that may be altered."""
     if not isinstance(scratch, BaseEstimator):
         raise ValueError(f"it holds a {type(scratch).__name__}, not an estimator")
+    for _, estimator in estimators_in(scratch):
+        _reset_unread(estimator)
     for name, estimator in estimators_in(scratch):
-        if getattr(estimator, "engine", None) == "faiss":
-            estimator.engine = "torch"  # only fitting needs faiss to be installed
         try:
-            # A user may have set the parameters of an outer estimator for its next fit.
-            _check(estimator, is_fitted_copy=any(map(is_fitted_attribute, name.split("."))))
+            _check(estimator)
         except (AttributeError, TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"{name} is not a sound {type(estimator).__name__}: {error}") from error
     check_is_fitted(scratch)
@@ -109,7 +122,17 @@ def check_feature_width(encoder: Any, device: torch.device) -> None:
     _check_chain("features_", width, encoder.pca_ or encoder.encoder_, appended)
 
 
-def _check(estimator: Any, is_fitted_copy: bool) -> None:
+def _reset_unread(estimator: Any) -> None:
+    """Give their defaults to the settings that applying the estimator never reads."""
+    unread = {name for kind in _class_names(estimator) for name in _FOR_FITTING.get(kind, ())}
+    if getattr(estimator, "assignment", None) != "soft":
+        unread.add("sigma")
+    for name, parameter in inspect.signature(type(estimator)).parameters.items():
+        if name in unread:
+            setattr(estimator, name, parameter.default)
+
+
+def _check(estimator: Any) -> None:
     if isinstance(estimator, Pipeline):
         steps = [step for _, step in estimator.steps]
         if not steps or not all(
@@ -117,14 +140,13 @@ def _check(estimator: Any, is_fitted_copy: bool) -> None:
         ):
             raise ValueError("its steps must be estimators")
         return
-    estimator.check_parameters()
-    for name, value in vars(estimator).items():
-        if isinstance(value, int) and value.bit_length() > 63:
-            raise ValueError(f"{name} does not fit in 64 bits")
     if any(map(is_fitted_attribute, vars(estimator))):
         _check_parts(estimator)
-        _check_arrays(estimator, is_fitted_copy)
+        lengths = _check_arrays(estimator)
+        for size in {"n_clusters", "n_components"} & lengths.keys():
+            setattr(estimator, size, lengths[size])  # other settings must fit the codebook as it is
         _check_links(estimator)
+    estimator.check_parameters()
 
 
 def _check_parts(estimator: Estimator) -> None:
@@ -141,10 +163,9 @@ def _check_parts(estimator: Estimator) -> None:
                 check_is_fitted(part)
 
 
-def _check_arrays(estimator: Any, is_fitted_copy: bool) -> None:
-    lengths = {
-        name: value for name, value in vars(estimator).items() if is_fitted_copy or is_fitted_attribute(name)
-    }
+def _check_arrays(estimator: Any) -> dict[str, Any]:
+    """Returns the lengths of their axes, by name."""
+    lengths = {name: value for name, value in vars(estimator).items() if is_fitted_attribute(name)}
     if "Classifier" in _class_names(estimator):
         if not isinstance(classes := estimator.classes_, np.ndarray) or classes.ndim != 1 or len(classes) < 2:
             raise ValueError("classes_ must list at least two labels")
@@ -157,18 +178,20 @@ def _check_arrays(estimator: Any, is_fitted_copy: bool) -> None:
             for axis in filter(is_fitted_attribute, axes):
                 check_integer(axis, getattr(estimator, axis))
             shape = tuple(map(lengths.setdefault, axes, array.shape))
-            if array.ndim != len(axes) or array.shape != shape or array.size == 0:
+            empty = array.size == 0 and "vectors" not in axes  # a loose `tol` leaves no support vector
+            if array.ndim != len(axes) or array.shape != shape or empty:
                 wanted = ", ".join(f"{axis} = {lengths.get(axis, 'any')}" for axis in axes)
                 raise ValueError(f"{name} has shape {array.shape}, which does not fit {wanted}")
-            if not low <= float(array.min()) <= float(array.max()) <= high:
+            if array.size and not low <= float(array.min()) <= float(array.max()) <= high:
                 raise ValueError(f"{name} cannot have values from {array.min():g} to {array.max():g}")
+    return lengths
 
 
 def _check_links(estimator: Any) -> None:
     """What no single array shows: the numbers, and the widths along a chain of parts."""
     kinds = _class_names(estimator)
     if "PCA" in kinds:
-        check_number("rounding_variance_", estimator.rounding_variance_, allow_zero=True, maximum=_HUGE)
+        check_number("rounding_variance_", estimator.rounding_variance_, allow_zero=True)
     elif "WordEncoder" in kinds and estimator.sigma_ is not None:
         if not 0 < estimator.sigma_ <= 2 * MAX_MAGNITUDE:
             raise ValueError(f"sigma_ cannot be {estimator.sigma_}")

@@ -168,7 +168,7 @@ def test_array_edits_give_an_error_or_a_working_model(name, path, rng):
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
-        (("encoder_", "n_components"), 5, r"encoder_ is not .*\(4, 6\), which does not fit n_components = 5"),
+        (("encoder_", "n_features_in_"), 5, r"encoder_ is not .*\(4, 6\), which does not fit .* = 5"),
         (("encoder_", "mixture_", "n_features_in_"), 7, r"mixture_ is not .*means_ has shape \(4, 6\)"),
         (("encoder_", "candidates"), 9, "candidates=9 must not be more than n_components=4"),
         (
@@ -220,3 +220,33 @@ def test_settings_that_only_the_next_fit_reads_do_not_keep_a_model_shut(path, rn
     ge.save(model, path)
     assert ge.load(path).engine == "faiss"
     assert_array_equal(ge.load(path).transform(sets), model.transform(sets))
+
+
+@pytest.mark.parametrize(
+    ("model", "changes"),
+    [
+        (ge.VLAD(2, assignment="soft", sigma=1.0), {"assignment": "hard"}),
+        (ge.VLAD(2, power=8, n_samples=10**20), {}),
+        (ge.BagOfWords(2, assignment="soft", sigma=1e16), {}),
+        (ge.LLC(6), {"n_clusters": 2}),
+        (ge.KDNFisherVector(4, candidates=3, keep=2), {"n_components": 2, "n_samples": None}),
+        (ge.PCA(2, whiten=True, regularization=1e20), {"n_components": 0.9}),
+        (ge.LinearSVC(C=1e20, random_state=2**64 - 1), {"max_iter": 1e4}),
+        (ge.KernelSVC(tol=10), {}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_model_that_works_is_saved_and_opened_whatever_its_settings(model, changes, path, rng):
+    X = rng.random((12, 10, 3) if hasattr(model, "encode") else (12, 3))
+    ge.save(model.fit(X, np.arange(12) % 3).set_params(**changes), path)
+    loaded, method = ge.load(path), "transform" if hasattr(model, "transform") else "decision_function"
+    assert loaded.get_params() == model.get_params()
+    assert_array_equal(getattr(loaded, method)(X), getattr(model, method)(X))
+
+
+def test_the_parts_for_the_next_fit_do_not_keep_a_model_shut(path):
+    model = copy.deepcopy(fitted("kdn")[0]).set_params(encoder__n_components=2)
+    model.encoder_.set_params(n_components=7)
+    ge.save(model, path)
+    assert ge.load(path).encoder.n_components == 2
+    assert_array_equal(ge.load(path).transform(PICTURES), model.transform(PICTURES))
