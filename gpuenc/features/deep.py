@@ -15,8 +15,8 @@ from gpuenc.chunks import batch_budget
 from gpuenc.descriptors import Descriptors, offsets_of
 from gpuenc.features.base import LocalFeatures
 from gpuenc.features.precision import PRECISIONS
-from gpuenc.features.truncated import Truncated, layer_name
-from gpuenc.io.weights import AbsentModule, Source, Weights, open_weights
+from gpuenc.features.truncated import Truncated, layer_name, truncated
+from gpuenc.io.weights import AbsentModule, Source, Weights, fingerprint, open_weights
 from gpuenc.parameters import check_choice, check_flags, check_integer
 
 MAX_SIDE = 4096
@@ -177,7 +177,7 @@ class DeepFeatures(LocalFeatures):
             if (key := (self.layer, channels, device)) not in networks:
                 windows = [int(self.window_size)] if self.window_size else _listed(self.windows)
                 sides = _listed(self.sizes) if self.windows is None else windows
-                networks[key] = Truncated(weights.on(device), self.layer, channels, sides, device)
+                networks[key] = truncated(weights, self.layer, channels, sides, device)
             return networks[key]
 
     def _statistics(self) -> tuple[Any, Any]:
@@ -241,7 +241,12 @@ class DeepFeatures(LocalFeatures):
         return type(self)(**self.get_params(deep=False))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_opened": None}
+        state = super().__getstate__() | {"_opened": None}
+        if vars(self).get("_opened") and isinstance(self.backbone, nn.Module):
+            source, weights, _ = vars(self)["_opened"]
+            if source is self.backbone and fingerprint(source) != weights.fingerprint:
+                state["backbone"] = weights.module  # the user's own has been trained since the fit
+        return state
 
 
 def _listed(sides: Sequence[int] | None) -> list[int]:

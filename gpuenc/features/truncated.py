@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gpuenc.features.precision import at_precision
+from gpuenc.io.weights import Weights
 
 PROBE_SIDE = 224  # every usual patch size divides it
 
@@ -40,8 +41,10 @@ class Truncated:
         channels: int,
         sides: Iterable[int],
         device: torch.device,
+        layout: torch.memory_format,
     ) -> None:
         self._layer, self._channels, self._device = layer_name(module, layer), channels, device
+        self._layout = layout
         self._forward = module if self._layer else getattr(module, "forward_features", module)
         if self._layer:
             module.get_submodule(self._layer).register_forward_hook(_stop)
@@ -76,7 +79,7 @@ class Truncated:
     def _run(self, pictures: Tensor, precision: str) -> Tensor:
         try:
             with torch.no_grad(), at_precision(precision, pictures.device):
-                output = self._forward(pictures.contiguous(memory_format=torch.channels_last))
+                output = self._forward(pictures.contiguous(memory_format=self._layout))
         except _Reached as reached:
             output = reached.args[0]
         except torch.OutOfMemoryError:
@@ -84,7 +87,8 @@ class Truncated:
         except (AssertionError, RuntimeError, ValueError) as error:
             size = " × ".join(map(str, pictures.shape[1:]))
             raise _Unfit(
-                f"the backbone fails on a picture of {size}; set `sizes` to one it takes: {error}"
+                f"the backbone fails on a picture of {size}; set `sizes` to a square that it takes, "
+                f"or give one `mean` and one `std` if it takes grey: {error}"
             ) from error
         else:
             if self._layer:
@@ -119,10 +123,26 @@ class Truncated:
         self.stride = side / cells
 
 
+def truncated(
+    weights: Weights, layer: int | str | None, channels: int, sides: list[int], device: torch.device
+) -> Truncated:
+    """Channels-last is the faster layout, but a network that flattens its maps by `view` fails in it."""
+
+    def laid_out(layout: torch.memory_format) -> Truncated:
+        return Truncated(weights.on(device, layout), layer, channels, sides, device, layout)
+
+    try:
+        return laid_out(torch.channels_last)
+    except _Unfit:
+        return laid_out(torch.contiguous_format)
+
+
 def layer_name(module: nn.Module, layer: int | str | None) -> str | None:
     """The name of the submodule that `layer` stands for. A number counts timm's feature stages."""
     if layer is None:
         return None
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ValueError("TorchScript's layers cannot be read: give the nn.Module itself, or use layer=None")
     stages = [stage["module"] for stage in getattr(module, "feature_info", None) or []]
     names = [name for name, _ in module.named_modules(remove_duplicate=False) if name]
     numbered = isinstance(layer, Integral) and -len(stages) <= int(layer) < len(stages)

@@ -36,19 +36,20 @@ class Weights:
         self.fingerprint = fingerprint(module)
         self.mean, self.std, self.interpolation = _preprocessing(module)
         self.module = module.eval()
-        self._placed: dict[torch.device, nn.Module] = {}
+        self._placed: dict[tuple[torch.device, torch.memory_format], nn.Module] = {}
 
-    def on(self, device: torch.device) -> nn.Module:
-        """The network in float32 and channels-last. Its tensors are shared; its layers are the caller's."""
+    def on(self, device: torch.device, layout: torch.memory_format) -> nn.Module:
+        """The network in float32 and in this layout. Its tensors are shared; its layers are the caller's."""
 
         def place(tensor: Tensor) -> Tensor:
-            layout = torch.channels_last if tensor.ndim == 4 else torch.preserve_format
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-            return tensor.to(device, dtype, memory_format=layout)
+            return tensor.to(
+                device, dtype, memory_format=layout if tensor.ndim == 4 else torch.preserve_format
+            )
 
-        if device not in self._placed:
-            self._placed[device] = _copy(self.module, place)
-        return _copy(self._placed[device], lambda tensor: tensor)
+        if (key := (device, layout)) not in self._placed:
+            self._placed[key] = _copy(self.module, place)
+        return _copy(self._placed[key], lambda tensor: tensor)
 
 
 def open_weights(source: Source) -> Weights:
@@ -92,7 +93,9 @@ def _preprocessing(module: nn.Module) -> tuple[list[float], list[float], str]:
 
 @torch.inference_mode(False)  # the copy outlives its first caller's mode
 def _copy(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
-    converted: dict[int, Any] = {id(buffer): convert(buffer.detach()) for buffer in module.buffers()}
+    # `weight_norm` and pruning leave plain tensors with a history, which `deepcopy` refuses.
+    plain = [value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor)]
+    converted: dict[int, Any] = {id(each): convert(each.detach()) for each in (*module.buffers(), *plain)}
     for parameter in module.parameters():
         converted[id(parameter)] = nn.Parameter(convert(parameter.detach()), requires_grad=False)
     return copy.deepcopy(module, converted)

@@ -16,6 +16,7 @@ from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from torch import nn
+from torch.nn.utils import prune
 
 import gpuenc as ge
 from gpuenc.errors import SmallImageWarning
@@ -295,3 +296,42 @@ def test_missing_weights_say_how_to_get_them(monkeypatch):
 def test_errors_name_their_cause(picture, settings, message):
     with pytest.raises(ValueError, match=message):
         ge.DeepFeatures(**{"backbone": small_cnn(), **settings}).transform([picture])
+
+
+class Flattening(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.pool = nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(3)
+        self.hidden = nn.Linear(36, 5)
+
+    def forward(self, pictures):
+        return self.hidden(self.pool(self.convolution(pictures)).view(len(pictures), -1))
+
+
+def test_a_network_may_flatten_its_maps_by_view(picture):
+    network = Flattening()
+    rows = ge.DeepFeatures(network, "hidden").transform([picture]).values
+    assert distance(rows, network(normalised(picture)).detach()) < SAME
+
+
+def test_a_pruned_network_gives_its_own_maps(picture):
+    network = small_cnn().eval()
+    prune.l1_unstructured(network.second[0], "weight", 0.5)
+    rows = ge.DeepFeatures(network, "second").transform([picture]).values
+    assert distance(rows, rows_of(network[:2](normalised(picture)))) < SAME
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_networks_that_cannot_be_read_as_they_are_say_what_to_do(picture):
+    with pytest.raises(ValueError, match="one `mean` and one `std` if it takes grey"):
+        ge.DeepFeatures(nn.Conv2d(1, 4, 3)).transform([picture])
+    with pytest.raises(ValueError, match="TorchScript's layers cannot be read"):
+        ge.DeepFeatures(torch.jit.script(small_cnn()), "second").fit()
+
+
+def test_a_pickle_keeps_the_weights_of_the_fit_when_the_module_is_trained_on():
+    network = small_cnn()
+    encoder = encoder_of(network).fit(PICTURES)
+    vectors = encoder.transform(PICTURES)
+    network.second[0].weight.data += 1
+    assert_array_equal(pickle.loads(pickle.dumps(encoder)).transform(PICTURES), vectors)
