@@ -92,7 +92,7 @@ def test_a_missing_or_broken_recipe_is_named(tmp_path):
         (b"pca = " + b"[" * 5000, "nested too deeply"),
         (b"#" * 1_000_001, "more than 1,000,000 bytes"),
         (b"[classifier]\nC = 1", "table classifier needs a 'class'"),
-        (b"parts = ['mine.toml']", "a part can name one of fisher"),
+        (b"parts = ['mine.toml']", "a part can name one of .*fisher"),
         (b"parts = ['vlad']\npca = 8", r"no setting 'pca'.*parts\.0\.pca"),
         (b"parts = ['vlad', {pca = 0}]", "part 1: pca must be"),
         (b"[[parts]]\nclassifier = 'LinearSVC'", r"parts\.0 has no setting 'classifier'"),
@@ -235,3 +235,10 @@ def test_a_mutated_recipe_is_usable_or_refused_by_name(tmp_path, text):
             json.dumps([recipe.settings, settings(recipe.encoder, recipe.classifier)], allow_nan=False)
     assert 100 < len(refusals) < 390
     assert all(message.startswith(f"recipe {path}: ") and "\n" not in message for message in refusals)
+
+
+def test_a_class_name_alone_serves_inside_an_estimator_too():
+    fused = 'features={class="FusedFeatures", parts=["DenseSIFT"]}'
+    model = load_recipe("mpp-cnn", ["encoder.encoder=VLAD", "encoder.encoder.n_clusters=8", fused]).encoder
+    assert model.encoder.encoder.get_params() == ge.VLAD(8).get_params()
+    assert [part.get_params() for part in model.features.parts] == [ge.DenseSIFT().get_params()]

@@ -58,7 +58,12 @@ def _estimator(key: str, value: Any) -> Any:
         return {"class": value}
     if key == "reduce" and isinstance(value, int):
         value = {"n_components": value}
-    return {"class": "PCA", **value} if key in _PCAS and isinstance(value, dict) else value
+    if key == "parts" and isinstance(value, list):  # of fused features
+        return [_estimator("features", part) for part in value]
+    if not isinstance(value, dict):
+        return value
+    inner = {name: _estimator(name, value[name]) for name in ("encoder", "parts") if name in value}
+    return ({"class": "PCA"} if key in _PCAS else {}) | value | inner
 
 
 def _part(part: Any) -> Any:
