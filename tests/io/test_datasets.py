@@ -144,6 +144,19 @@ def test_a_pattern_stands_for_files_and_folders_below_its_start(tmp_path):
         read_dataset(tmp_path / "*.tar")
 
 
+@pytest.mark.parametrize("pattern", ["**", "**/*", "**/*.npy", "{*,*/*}.npy"])
+def test_a_pattern_leaves_out_the_vectors_that_encode_wrote(tmp_path, pattern):
+    touch(tmp_path, "1.npy", "a/2.npy", "v.npy", "v.ids.json", "out/shard-000000.npy", "out/manifest.json")
+    assert read_dataset(tmp_path / pattern).ids == ["1.npy", "a/2.npy"]
+
+
+@pytest.mark.parametrize("pattern", ["**", "**/*.jpg", "**/**/*.jpg", "**/dog/**/?.jpg"])
+def test_two_stars_do_not_follow_links_in_circles(tmp_path, pattern):
+    touch(tmp_path, "a/dog/1.jpg", "dog/deep/2.jpg", ".hidden/dog/3.jpg")
+    (tmp_path / "a/again").symlink_to(tmp_path / "a")
+    assert read_dataset(tmp_path / pattern).ids == ["a/dog/1.jpg", "dog/deep/2.jpg"]
+
+
 def test_braces_have_a_limit(tmp_path, monkeypatch):
     monkeypatch.setattr("gpuenc.io.folders.MAX_BRACE_NAMES", 10)
     with pytest.raises(ValueError, match="more than 10 names"):
