@@ -14,6 +14,7 @@ _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 SUFFIXES = (".tar", *_COMPRESSED)
 
 _MAX_LABEL = 1024  # bytes
+_MAX_PADDING = 2**24  # bytes; writers fill up their last record, which is usually 10 KiB
 _BLOCK = tarfile.BLOCKSIZE
 _END_MARK = bytes(2 * _BLOCK)
 _ONLY_TIMES = re.compile(rb"(\d+ [acm]time=[\d.]+\n)+\0+")  # WebDataset gives every file such a pax header
@@ -40,6 +41,7 @@ def list_tar(path: str, wanted: Callable[[str], bool]) -> Contents:
     try:
         with Path(path).open("rb") as file:
             _scan(file, path, wanted, contents)
+            rest = file.read(_MAX_PADDING)
     except (OSError, tarfile.TarError, ValueError, OverflowError) as error:
         found = len(contents.members)
         damage = (
@@ -48,6 +50,11 @@ def list_tar(path: str, wanted: Callable[[str], bool]) -> Contents:
             else "it is damaged, or is not an uncompressed tar"
         )
         return contents._replace(damage=system_reason(error) or damage)
+    if len(rest) == _MAX_PADDING or rest.strip(b"\0"):
+        return contents._replace(
+            damage="the tar goes on past an end mark, as when tars are joined or a part is blank; "
+            f"what follows its first {len(contents.members):,} items is missing"
+        )
     return contents
 
 
@@ -71,7 +78,7 @@ def _entries(file: IO[bytes]) -> Iterator[tuple[str, int, int, bool]]:
     """Each file's name, offset and size, and whether its bytes lie there as they are.
 
     tarfile is slow, so it gets only the headers that are not of the commonest kind. It also stops quietly
-    at a broken or missing one, whereas here only the end mark ends a tar.
+    at a broken or missing one, whereas here only the end mark ends a tar. The file is left at that mark.
     """
     offset = file.seek(0)
     while not (blocks := file.read(3 * _BLOCK)).startswith(_END_MARK):
@@ -90,6 +97,7 @@ def _entries(file: IO[bytes]) -> Iterator[tuple[str, int, int, bool]]:
             if not entry.isdir():
                 yield entry.name, entry.offset_data, entry.size, entry.isreg() and not entry.issparse()
         file.seek(offset)
+    file.seek(offset)
 
 
 def _is_ordinary(header: bytes) -> bool:

@@ -96,6 +96,17 @@ def test_a_broken_header_does_not_end_the_tar_in_silence(tmp_path):
         assert "what follows its first 1 items is missing" in read_dataset(path).items[1].reason
 
 
+def test_what_lies_past_an_end_mark_is_not_lost_in_silence(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpuenc.io.tars._MAX_PADDING", 2**15)
+    path = write_tar(tmp_path / "a.tar", samples(0))
+    content = path.read_bytes()
+    for rest in (content, bytes(2**15)):  # `cat`, and a download that stopped in a file of the full size
+        path.write_bytes(content + rest)
+        data = read_dataset(path)
+        assert data.ids == ["0.png", "a.tar"]
+        assert "goes on past an end mark" in data.items[1].reason
+
+
 def test_compressed_and_missing_shards_and_links_are_named(tmp_path):
     with pytest.raises(ValueError, match=r"a\.tar\.gz: .* decompress it"):
         read_dataset(write_tar(tmp_path / "a.tar.gz", samples(0), "w:gz"))
