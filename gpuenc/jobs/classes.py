@@ -1,6 +1,7 @@
 """Checks of a data set's classes, and its splits. None of this opens a picture."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -37,6 +38,12 @@ def labelled(data: Dataset, monitor: Monitor) -> Dataset:
         if not label:
             monitor.skip(item, "it has no label")
     return data.take(place for place, label in enumerate(data.labels) if label)
+
+
+def check_class_weight(classifier: object, data: Dataset) -> None:
+    weights = getattr(classifier, "class_weight", None)
+    if isinstance(weights, Mapping) and (unknown := set(weights) - set(data.labels)):
+        raise ValueError(f"class_weight names {min(unknown)!r}, but no training item has that label")
 
 
 def classes_under(size: int, data: Dataset) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuenc.io.datasets import Dataset
 from gpuenc.jobs.apply import predict
-from gpuenc.jobs.classes import labelled, random_split, training_size, without_damage
+from gpuenc.jobs.classes import check_class_weight, labelled, random_split, training_size, without_damage
 from gpuenc.jobs.fit import fit_classifier
 from gpuenc.jobs.monitor import Monitor
 from gpuenc.jobs.stored import adapted
@@ -44,6 +44,8 @@ def evaluate(
     if data.has_split:
         monitor.warn("the list's split column is not used: random splits are drawn from all listed images")
     data = labelled(without_damage(data, monitor), monitor)
+    for recipe in recipes:
+        check_class_weight(recipe.classifier, data)
     recipes = [adapted(recipe, data, monitor) for recipe in recipes]
     train_per_class = training_size(data, train_per_class, monitor)
     monitor.say(

@@ -1,5 +1,6 @@
 """Fit a recipe on a data set."""
 
+import errno
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -11,8 +12,9 @@ from sklearn.pipeline import make_pipeline
 
 from gpuenc.codebooks.pca import PCA
 from gpuenc.io.datasets import Dataset
+from gpuenc.io.items import system_reason
 from gpuenc.jobs.apply import Batch
-from gpuenc.jobs.classes import classes_under, labelled, without_damage
+from gpuenc.jobs.classes import check_class_weight, classes_under, labelled, without_damage
 from gpuenc.jobs.monitor import Monitor
 from gpuenc.jobs.stored import adapted
 from gpuenc.recipes.recipe import Recipe
@@ -33,6 +35,7 @@ def fit(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
     if recipe.classifier is None or not any(data.labels):
         return fit_unlabelled(recipe, data, seed, monitor)
     data = labelled(data, monitor)
+    check_class_weight(recipe.classifier, data)
     if single := classes_under(2, data):
         monitor.warn(f"these classes have a single image to learn from: {single}")
     return fit_classifier(recipe, data, seed, monitor)
@@ -51,19 +54,20 @@ def fit_unlabelled(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -
 
 def fit_classifier(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
     """A Pipeline that ends with the classifier. The training vectors are freed on return."""
-    weights = getattr(recipe.classifier, "class_weight", None)
-    if isinstance(weights, Mapping) and (unknown := set(weights) - set(data.labels)):
-        raise ValueError(f"class_weight names {min(unknown)!r}, but no training item has that label")
     steps = [_fit_encoder(recipe, data, seed, monitor)]
     vectors, labels = _encode(steps[0], data, monitor)
-    for name in sorted(set(data.labels) - set(labels)):
+    unread = set(data.labels) - set(labels)
+    for name in sorted(unread):
         monitor.warn(f"no training image of class {name} could be read, so it is never predicted")
     if recipe.reduce is not None:
         sample = vectors[choose(len(vectors), VECTORS_TO_REDUCE, np.random.default_rng(seed))]
         steps.append(_fit_reduction(recipe.reduce, sample, monitor))
         vectors = steps[-1].transform(vectors)
+    classifier = clone(recipe.classifier)
+    if isinstance(weights := getattr(classifier, "class_weight", None), Mapping):
+        classifier.set_params(class_weight={name: weights[name] for name in weights if name not in unread})
     with monitor.stage("Training the classifier"):
-        return make_pipeline(*steps, clone(recipe.classifier).fit(vectors, np.array(labels)))
+        return make_pipeline(*steps, classifier.fit(vectors, np.array(labels)))
 
 
 def _fit_encoder(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
@@ -88,21 +92,29 @@ def _encode(encoder: Any, data: Dataset, monitor: Monitor) -> tuple[np.ndarray, 
 def _on_disk(batches: Iterable[Batch], rows: int, width: int) -> np.ndarray:
     """A memory map of a nameless temporary file, which goes with the array or with the process."""
     size, folder = 4 * rows * width, tempfile.gettempdir()
+    need, advice = f"the training vectors take {size / 1e9:,.1f} GB", "set TMPDIR to a folder with room"
     if size > (free := shutil.disk_usage(folder).free):
-        raise ValueError(
-            f"the training vectors take {size / 1e9:,.1f} GB, but {folder} has {free / 1e9:,.1f} GB free; "
-            "set TMPDIR to a folder with room"
-        )
-    with tempfile.TemporaryFile() as file:
-        for _, vectors in batches:
-            file.write(np.ascontiguousarray(vectors, np.float32).data)
-        file.flush()
-        return np.memmap(file, np.float32, "r").reshape(-1, width)
+        raise ValueError(f"{need}, but {folder} has {free / 1e9:,.1f} GB free; {advice}")
+    try:
+        with tempfile.TemporaryFile() as file:
+            for _, vectors in batches:
+                file.write(np.ascontiguousarray(vectors, np.float32).data)
+            file.flush()
+            return np.memmap(file, np.float32, "r").reshape(-1, width)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise ValueError(f"{need}, but {folder} took no more ({system_reason(error)}); {advice}") from error
 
 
 def _fit_reduction(template: PCA, vectors: np.ndarray, monitor: Monitor) -> PCA:
     """A recipe cannot know how many images there will be, so its `n_components` is an upper limit."""
     spanned = max(1, min(len(vectors) - 1, vectors.shape[1]))
+    if spanned < (template.n_components or 0):
+        monitor.warn(
+            f"reduce keeps {spanned:,} components, not {template.n_components:,}: "
+            f"it is fitted on {len(vectors):,} vectors of {vectors.shape[1]:,} values"
+        )
     with monitor.stage("Fitting the PCA of the vectors"):
         return (
             clone(template)
