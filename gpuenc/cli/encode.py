@@ -68,7 +68,7 @@ def encode(
 
         reading = {name: value for name, value in (("key", key), ("layout", layout)) if value is not None}
         rank, size = current_rank(), shard_size or DEFAULT_SHARD_SIZE
-        folder = open_folder(Path(output), Path(model), dataset, size, dtype.value, reading)
+        folder, dataset = open_folder(Path(output), Path(model), dataset, size, dtype.value, reading)
 
         from gpuenc.jobs.fill import fill
         from gpuenc.jobs.shards import Job

@@ -10,6 +10,7 @@ import mmap
 import os
 import re
 import zlib
+from collections import ChainMap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -148,7 +149,8 @@ class ShardWriter:
             return
         self._copy_old_rows(before=len(self._ids))
         ids = [self._ids[place] for place in np.flatnonzero(self._written)]
-        skipped = {item: reasons[item] for item in (self._ids[p] for p in np.flatnonzero(~self._written))}
+        known = ChainMap(reasons, self._old.skipped if self._old else {})  # a deleted item is not tried again
+        skipped = {item: known[item] for item in (self._ids[p] for p in np.flatnonzero(~self._written))}
         shape = len(ids), self._width
         record = {
             "manifest": self._manifest.checksum,

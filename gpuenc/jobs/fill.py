@@ -9,7 +9,7 @@ from gpuenc.jobs.cluster import starters
 from gpuenc.jobs.dispatch import Dispatcher
 from gpuenc.jobs.monitor import Monitor
 from gpuenc.jobs.ranks import Rank
-from gpuenc.jobs.resume import settled_shards
+from gpuenc.jobs.resume import lacking, settled_shards
 from gpuenc.jobs.shards import Job
 
 
@@ -47,21 +47,23 @@ def fill(job: Job, data: Dataset, rank: Rank, device: str, ray_address: str | No
             f"Rank {rank.number} of {rank.ranks} has done its share. {folder.path} is not finished yet: "
             f"{folder.missing(finished)}, which are other ranks'"
         )
-    contents = _contents(folder)
+    contents = _contents(folder, data)
     # For the same reason, this rank must not report other ranks' items before they have been tried again.
     if others := [number for number in contents.skipped if number not in share]:
         work_on(others, "Trying the skipped items again")
-        contents = _contents(folder)
+        contents = _contents(folder, data)
     return _conclude(folder, contents, monitor)
 
 
-def _contents(folder: ShardFolder) -> _Contents:
+def _contents(folder: ShardFolder, data: Dataset) -> _Contents:
     rows, width, skipped = 0, 0, {}
     for number in range(folder.manifest.shards):
         shard = folder.shard(number)
         rows, width = rows + shard.matrix.shape[0], max(width, shard.matrix.shape[1])
         if shard.skipped:
-            skipped[number] = shard.skipped
+            part = data.take(folder.manifest.places(number))
+            if items := part.take(lacking(shard, part)).ids:
+                skipped[number] = {item: shard.skipped[item] for item in items}
     return _Contents(rows, width, skipped)
 
 

@@ -1,26 +1,45 @@
 """Checking that a folder's shards come from this very model and data, before any is added to them."""
 
+from heapq import merge
+from operator import itemgetter
 from pathlib import Path
 
 from gpuenc.io.datasets import Dataset
+from gpuenc.io.items import Unreadable
 from gpuenc.io.manifest import Manifest, file_fingerprint, ids_fingerprint
+from gpuenc.io.shard import Shard
 from gpuenc.io.shard_folder import ShardFolder, existing_manifest
 from gpuenc.io.stamps import changed
 from gpuenc.io.text import listed
 from gpuenc.jobs.monitor import Monitor
 
+# Keeps the place of an item that was skipped and has since left the data, so that no other changes its shard.
+_DELETED = Unreadable("", "it has been deleted")
+
 
 def open_folder(
     path: Path, model: Path, data: Dataset, shard_size: int, dtype: str, reading: dict[str, str]
-) -> ShardFolder:
-    """The output folder, which is new, or was begun by the same command."""
+) -> tuple[ShardFolder, Dataset]:
+    """The output folder, which is new or was begun by the same command, and the data as it numbers them."""
     fingerprints = file_fingerprint(model), ids_fingerprint(data.ids)
     manifest = Manifest(*fingerprints, len(data), shard_size, dtype, reading)
     if (old := existing_manifest(path)) and old != manifest:
-        reason = _difference(ShardFolder(path, old), manifest, data)
+        folder = ShardFolder(path, old)
+        if (reason := _other_settings(old, manifest)) is None:
+            whole = _with_deleted(folder, data)
+            if ids_fingerprint(whole.ids) == old.ids:
+                return folder, whole
+            counts = f"{old.items:,} items before, {len(data):,} now"
+            reason = f"the data has changed ({counts}): {_first_change(folder, whole)}"
         raise ValueError(f"cannot resume {path}: {reason}; give a new folder to start afresh")
     path.mkdir(parents=True, exist_ok=True)
-    return ShardFolder(path, manifest)
+    return ShardFolder(path, manifest), data
+
+
+def lacking(shard: Shard, part: Dataset) -> list[int]:
+    """The places in `part`, which is all that the shard covers, of the items that still need a vector."""
+    skipped = (place for place, item in enumerate(part.ids) if item in shard.skipped)
+    return [place for place in skipped if part.items[place] != _DELETED]
 
 
 def settled_shards(folder: ShardFolder, data: Dataset, monitor: Monitor) -> set[int]:
@@ -35,7 +54,7 @@ def settled_shards(folder: ShardFolder, data: Dataset, monitor: Monitor) -> set[
             encoded = part.take(shard.places(part.ids))
             if places := changed(encoded.items, shard.facts["source"]):
                 stale[shard.matrix.path.name] = encoded.take(places).ids
-            elif not shard.skipped and shard.read_ids() is not None:
+            elif not lacking(shard, part) and shard.read_ids() is not None:
                 settled.add(number)
             progress(count + 1, len(finished))
     if stale:
@@ -47,8 +66,7 @@ def settled_shards(folder: ShardFolder, data: Dataset, monitor: Monitor) -> set[
     return settled
 
 
-def _difference(folder: ShardFolder, new: Manifest, data: Dataset) -> str:
-    old = folder.manifest
+def _other_settings(old: Manifest, new: Manifest) -> str | None:
     if old.model != new.model:
         return "it was begun with another model"
     if old.dtype != new.dtype:
@@ -58,8 +76,20 @@ def _difference(folder: ShardFolder, new: Manifest, data: Dataset) -> str:
     if old.reading != new.reading:
         given = " ".join(f"--{name} {value}" for name, value in old.reading.items())
         return f"it was begun with {given or 'no --' + ' or --'.join(new.reading)}"
-    counts = f"{old.items:,} items before, {new.items:,} now"
-    return f"the data has changed ({counts}): {_first_change(folder, data)}"
+    return None
+
+
+def _with_deleted(folder: ShardFolder, data: Dataset) -> Dataset:
+    """Put back the skipped items that are gone. The manifest's fingerprint tells if the places are right."""
+    gone = {item for number in folder.finished() for item in folder.shard(number).skipped}
+    gone.difference_update(data.ids)
+    whole = Dataset([], [], [])
+    present, absent = zip(data.ids, data.items, strict=True), ((item, _DELETED) for item in sorted(gone))
+    for name, item in merge(present, absent, key=itemgetter(0)):
+        whole.ids.append(name)
+        whole.items.append(item)
+        whole.labels.append("")
+    return whole
 
 
 def _first_change(folder: ShardFolder, data: Dataset) -> str:

@@ -20,6 +20,7 @@ from gpuenc.io.shard_folder import ShardFolder
 from gpuenc.io.stamps import stamp
 from gpuenc.jobs.apply import Batch, encode_batches
 from gpuenc.jobs.monitor import Monitor
+from gpuenc.jobs.resume import lacking
 from gpuenc.threads import map_ahead
 
 Progress: TypeAlias = Callable[[int, int], None]
@@ -110,13 +111,13 @@ def _plan(folder: ShardFolder, stretch: Stretch, busy: set[int]) -> tuple[list[_
         start, stop = stop, stop + len(folder.manifest.places(number))
         if number in busy:
             continue
-        ids, old = stretch.data.ids[start:stop], folder.shard(number) if folder.has(number) else None
+        part = stretch.data.take(range(start, stop))
+        old = folder.shard(number) if folder.has(number) else None
         if old is not None and old.read_ids() is None:
-            old.restore_ids(ids)
-        if places := [place for place, item in enumerate(ids) if old is None or item in old.skipped]:
-            writer = ShardWriter(folder.path, number, folder.manifest, ids, old)
-            items = [stretch.data.items[start + place] for place in places]
-            targets.append(_Target(number, writer, np.array(places), items))
+            old.restore_ids(part.ids)
+        if places := range(len(part)) if old is None else lacking(old, part):
+            writer = ShardWriter(folder.path, number, folder.manifest, part.ids, old)
+            targets.append(_Target(number, writer, np.array(places), part.take(places).items))
             wanted += [start + place for place in places]
     return targets, stretch.data.take(wanted)
 

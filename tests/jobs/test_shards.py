@@ -239,6 +239,60 @@ def test_skipped_items_are_listed_and_tried_again_until_they_are_repaired(encode
     assert_right()
 
 
+@pytest.mark.parametrize("broken", [["across/0.png"], ["slanted/2.png", "slanted/3.png", "upright/5.png"]])
+def test_skipped_items_may_be_deleted_and_brought_back(encode, encoded, photos, broken):
+    contents = {item: (photos / item).read_bytes() for item in broken}
+    for item in broken:
+        (photos / item).write_bytes(b"")
+    encode()
+    (OUT / "shard-000001.npy").unlink()
+    for count, item in enumerate(broken, 1):
+        (photos / item).unlink()
+        encoded.clear()
+        status, text = encode()
+        assert (status, item in text) == (3 if broken[count:] else 0, False)
+        assert sum(map(len, encoded)) == len(broken[count:]) + 4 * (count == 1)
+        assert_right(*broken)
+    assert not (OUT / "skipped.json").exists()
+    (photos / broken[0]).write_bytes(contents[broken[0]])
+    assert encode()[0] == 0
+    assert_right()
+
+
+def test_deleting_a_skipped_item_hides_no_other_change(encode, photos):
+    (photos / "across/1.png").write_bytes(b"")
+    encode()
+    before = snapshot()
+    (photos / "across/1.png").rename(photos / "across/11.png")
+    assert "across/11.png was added" in encode()[1]
+    (photos / "across/11.png").unlink()
+    (photos / "upright/0.png").unlink()
+    assert ("upright/0.png was removed" in encode()[1], snapshot()) == (True, before)
+
+
+def test_a_skipped_item_that_was_deleted_with_its_shard_needs_an_empty_file_once(encode, photos):
+    (broken := photos / "across/1.png").write_bytes(b"")
+    encode()
+    broken.unlink()
+    (OUT / "shard-000000.npy").unlink()
+    statuses = [encode()[0], broken.touch() or encode()[0], broken.unlink() or encode()[0]]
+    assert statuses == [1, 3, 0]
+    assert_right()
+
+
+def test_an_unreadable_tar_may_be_deleted(encode, photos):
+    Path("tars").mkdir()
+    for name in ("a", "c"):
+        write_tar(
+            f"tars/{name}.tar", [(f"{n}.png", (photos / f"across/{n}.png").read_bytes()) for n in (1, 0)]
+        )
+    Path("tars/b.tar").write_text("404")
+    assert encode(data="tars")[0] == 3
+    Path("tars/b.tar").unlink()
+    assert encode(data="tars")[0] == 0
+    assert ge.read_vectors(OUT)[0] == ["a.tar/1.png", "a.tar/0.png", "c.tar/1.png", "c.tar/0.png"]
+
+
 def test_a_lost_id_file_is_restored_without_encoding(encode, encoded):
     encode()
     (OUT / "shard-000002.ids.json").unlink()
