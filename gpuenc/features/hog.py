@@ -60,4 +60,4 @@ class DenseHOG(LocalFeatures):
 
     def describe(self, pixels: Tensor, sizes: np.ndarray) -> Descriptors:
         frames = SiftFrames(sizes, self.scales())
-        return describe_frames(pixels, frames, self.contrast_threshold, root=False, hog=True)
+        return describe_frames(pixels, frames, float(self.contrast_threshold), root=False, hog=True)

@@ -68,9 +68,9 @@ class DenseSIFT(LocalFeatures):
     def describe(self, pixels: Tensor, sizes: np.ndarray) -> Descriptors:
         frames = SiftFrames(sizes, self.scales())
         if not self.color:
-            return self._describe_channel(pixels, frames, self.contrast_threshold)
+            return self._describe_channel(pixels, frames, float(self.contrast_threshold))
         intensity, *chroma = _opponent_channels(pixels)
-        sets = self._describe_channel(intensity, frames, self.contrast_threshold)
+        sets = self._describe_channel(intensity, frames, float(self.contrast_threshold))
         textured = sets.values.any(dim=1, keepdim=True) | bool(self.contrast_threshold == 0)
         others = [self._describe_channel(channel, frames, 0).values * textured for channel in chroma]
         return sets.with_values(torch.cat([sets.values, *others], dim=1))

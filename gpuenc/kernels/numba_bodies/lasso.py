@@ -223,7 +223,7 @@ def _solve(
             mass, worst = mass + abs(value), max(worst, abs(active.slopes[slot]))
         terms = length + longest * mass if by_gram else left + 1e-8 * length
         noise = ROUNDING * (longest * terms + ridge * mass)
-        changed, limit = worst > noise, np.float32(alpha + noise)
+        changed, limit = worst > noise, np.float32(max(alpha + noise, 1e-37))  # never the padding's zero
         if changed:
             size, fall = descend(active, size)
             gain += fall
