@@ -11,13 +11,11 @@ from gpuenc.kernels.numba_bodies.moments import (
     score_candidates,
     standard_powers,
 )
-from gpuenc.kernels.numba_bodies.neighbors import insert
 from gpuenc.kernels.numba_bodies.product import BLOCK, copy_row, multiply
+from gpuenc.kernels.numba_bodies.ranking import clear_ranking, rank, write_indices
 from gpuenc.kernels.numba_bodies.runtime import blank, kernel, run, spans, view
 from gpuenc.kernels.numba_bodies.screening import Screen, bound, kth_best, list_reaching, quantize
 from gpuenc.kernels.numba_bodies.simd import STEP
-
-LARGEST = np.finfo(np.float32).max
 
 
 def likeliest(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor, k: int) -> Tensor:
@@ -29,7 +27,7 @@ def likeliest(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor, k: i
         *(view(x), mixture, screen, components),
         scratch=lambda: (
             blank(BLOCK, mixture.means.shape[1]),
-            blank(k),
+            blank(k, dtype=np.int64),
             Candidates(blank(K + STEP, dtype=np.int32), blank(K + STEP)),
             *screen.scratch(len(screen.scales)),
         ),
@@ -46,7 +44,7 @@ def _likeliest(
     screen: Screen,
     components: np.ndarray,
     rows: np.ndarray,
-    costs: np.ndarray,
+    ranking: np.ndarray,
     candidates: Candidates,
     features: np.ndarray,
     block: np.ndarray,
@@ -54,7 +52,7 @@ def _likeliest(
     products: np.ndarray,
     bounds: np.ndarray,
 ) -> None:
-    K, D, k = len(mixture.means), x.shape[1], len(costs)
+    K, D, k = len(mixture.means), x.shape[1], len(ranking)
     for first in range(start, stop, BLOCK):
         count = min(BLOCK, stop - first)
         for row in range(count):
@@ -68,8 +66,7 @@ def _likeliest(
                 cutoff = kth_best(screen, 0, K, lengths[row], bounds, k)
             found = list_reaching(bounds, K, cutoff, candidates.components)
             score_candidates(rows, row * rows.shape[1], mixture, candidates, found)
-            for place in range(k):
-                costs[place] = np.inf
+            clear_ranking(ranking)
             for i in range(found):
-                cost = min(-candidates.scores[i], LARGEST)  # even one that overflows must fill a place
-                insert(costs, components[first + row], cost, candidates.components[i])
+                rank(ranking, -candidates.scores[i], candidates.components[i])
+            write_indices(ranking, components[first + row])

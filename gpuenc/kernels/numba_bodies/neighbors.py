@@ -6,6 +6,7 @@ from torch import Tensor
 
 from gpuenc.kernels.numba_bodies import sketch
 from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, copy_row, multiply, pack, same_rows
+from gpuenc.kernels.numba_bodies.ranking import clear_ranking, cost_to_beat, rank, write_indices
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, padded, run, spans, view
 from gpuenc.kernels.numba_bodies.screening import ROUNDING, Screen, bound, kth_best, list_reaching, quantize
 from gpuenc.kernels.numba_bodies.simd import STEP, item, load, store, total, zeros
@@ -17,7 +18,7 @@ COLUMNS = 1024  # centres screened at a time
 class Scratch(NamedTuple):
     centred: np.ndarray
     heads: np.ndarray
-    distances: np.ndarray
+    rankings: np.ndarray
     candidates: np.ndarray
     block: np.ndarray
     lengths: np.ndarray
@@ -57,7 +58,7 @@ class Codebook(NamedTuple):
         return blank(BLOCK, width), Scratch(
             blank(BLOCK, width + 2 * STEP),
             blank(BLOCK, len(self.axes) * WIDTH + 2 * STEP),
-            blank(BLOCK, k),
+            blank(BLOCK, k, dtype=np.int64),
             blank(COLUMNS + STEP, dtype=np.int32),
             *self.screen.scratch(COLUMNS)[1:],
         )
@@ -112,20 +113,19 @@ def _nearest(
         search(rows, codebook, found[:count], scratch)
         for row in range(count):
             for copy in range(firsts[row], firsts[row + 1]):
-                for rank in range(found.shape[1]):
-                    indices[copy, rank] = found[row, rank]
+                for slot in range(found.shape[1]):
+                    indices[copy, slot] = found[row, slot]
 
 
 @helper
 def search(rows: np.ndarray, codebook: Codebook, indices: np.ndarray, scratch: Scratch) -> None:
     """Fill `indices` with the nearest centres of the first rows of a block."""
     centers, screen, sketched = codebook.centers, codebook.screen, len(codebook.axes) > 0
-    distances, lengths, bounds = scratch.distances, scratch.lengths, scratch.bounds
+    rankings, lengths, bounds = scratch.rankings, scratch.lengths, scratch.bounds
     count, k = indices.shape
     for row in range(count):
         lengths[row] = _centre(rows, row, codebook.origin, scratch.centred)
-        for place in range(k):
-            distances[row, place], indices[row, place] = np.inf, 0
+        clear_ranking(rankings[row])
     multiply(scratch.centred, count, codebook.axes, scratch.heads)
     for row in range(count):
         if sketched:
@@ -146,13 +146,15 @@ def search(rows: np.ndarray, codebook: Codebook, indices: np.ndarray, scratch: S
             square = lengths[row] * lengths[row] * np.float32(1 - ROUNDING)
             # The best bounds set a distance to beat. A sketch's bounds are loose, so others may still do so.
             for _ in range(1 + sketched):
-                cutoff = max(level, np.float32(0.5) * (square - distances[row, k - 1]))
+                cutoff = max(level, np.float32(0.5) * (square - cost_to_beat(rankings[row])))
                 found = list_reaching(bounds, columns, cutoff, scratch.candidates)
                 if found == 1 and len(centers) <= COLUMNS and not sketched:
-                    indices[row, 0] = scratch.candidates[0]
+                    rank(rankings[row], 0, scratch.candidates[0])  # without a rival, it needs no distance
                 else:
-                    _examine(rows, row, centers, first, found, scratch, indices[row])
+                    _examine(rows, row, centers, first, found, scratch)
                 level = np.float32(-np.finfo(np.float32).max)
+    for row in range(count):
+        write_indices(rankings[row], indices[row])
 
 
 @helper
@@ -167,16 +169,10 @@ def _centre(rows: np.ndarray, row: int, origin: np.ndarray, centred: np.ndarray)
 
 @helper
 def _examine(
-    rows: np.ndarray,
-    row: int,
-    centers: np.ndarray,
-    first: int,
-    found: int,
-    scratch: Scratch,
-    indices: np.ndarray,
+    rows: np.ndarray, row: int, centers: np.ndarray, first: int, found: int, scratch: Scratch
 ) -> None:
     """Take in the candidates' exact distances, and strike their bounds out."""
-    width, distances = rows.shape[1], scratch.distances[row]
+    width, ranking = rows.shape[1], scratch.rankings[row]
     for place in range(found):
         column = item(scratch.candidates, place)
         squares, at = zeros(rows, STEP), (first + column) * width
@@ -184,17 +180,4 @@ def _examine(
             difference = load(rows, row * width + d, STEP) - load(centers, at + d, STEP)
             squares += difference * difference
         store(scratch.bounds, column, -np.inf)
-        insert(distances, indices, total(squares), first + column)
-
-
-@helper
-def insert(distances: np.ndarray, indices: np.ndarray, distance: float, index: int) -> None:
-    """Keep the smallest distances in rising order; of equal ones, those of the lowest indices."""
-    place = len(distances)
-    while place > 0 and (
-        distance < distances[place - 1] or (distance == distances[place - 1] and index < indices[place - 1])
-    ):
-        place -= 1
-        if place + 1 < len(distances):
-            distances[place + 1], indices[place + 1] = distances[place], indices[place]
-        distances[place], indices[place] = distance, index
+        rank(ranking, total(squares), first + column)
