@@ -18,6 +18,7 @@ from gpuenc.descriptors import Descriptors, as_descriptors
 from gpuenc.encoders import fisher, vlad
 from gpuenc.encoders.base import Encoder
 from gpuenc.encoders.words import MAX_SIGMA, soft_sums
+from gpuenc.normalize import unit_rows
 from gpuenc.parameters import check_number
 
 __all__ = ["FisherVector", "NetVLAD"]
@@ -95,14 +96,14 @@ class NetVLAD(Module):
         self.dimension, self.sigma = encoder.dimension, float(encoder.soft_sigma(sigma or encoder.sigma))
         centers = torch.tensor(encoder.kmeans_.cluster_centers_)
         if encoder.assignment == "cosine":
-            centers = vlad.directions(centers)
+            centers = unit_rows(centers)
         self.centers, self.anchors = _parameter(centers), _parameter(centers)
         self.biases = _parameter(centers.new_zeros(len(centers)))
 
     def forward(self, sets: Any) -> Tensor:
         encoder, batch = self._encoder, _checked(sets, self._encoder)
         if encoder.assignment == "cosine":
-            batch = batch.with_values(vlad.directions(batch.values))
+            batch = batch.with_values(unit_rows(batch.values))
         centers, anchors, biases = (
             as_shaped(name, part, tuple(part.shape), batch.values)
             for name, part in (("centers", self.centers), ("anchors", self.anchors), ("biases", self.biases))

@@ -12,7 +12,7 @@ from gpuenc.encoders import foreign
 from gpuenc.encoders.power import power_up_to_scale
 from gpuenc.encoders.regions import Pyramid, Regions
 from gpuenc.encoders.words import WordEncoder, check_assignment, soft_sums
-from gpuenc.normalize import reciprocal, scaled, unit_blocks
+from gpuenc.normalize import reciprocal, scaled, unit_blocks, unit_rows
 from gpuenc.parameters import check_flags, check_number
 
 ASSIGNMENTS = ("hard", "soft", "cosine")
@@ -34,7 +34,7 @@ def vlad(
         mass, residuals = soft_sums(sets, centers, regions, sigma)  # the last step cancels their unit, σ
     else:
         cosine = assignment == "cosine"
-        centers = directions(centers) if cosine else centers
+        centers = unit_rows(centers) if cosine else centers
         mass, residuals = kernels.sum_clusters(sets.values, regions.segments(sets), centers, cosine)
     return normalized(mass, residuals, regions, by_mass, power, per_block)
 
@@ -51,10 +51,6 @@ def normalized(
     if per_block:
         blocks = unit_blocks(blocks.flatten(0, 1))
     return unit_blocks(blocks.reshape(shape))
-
-
-def directions(rows: Tensor) -> Tensor:
-    return rows * reciprocal(rows.norm(dim=1, keepdim=True))
 
 
 def check_normalization(by_mass: bool, power: float, per_block: bool) -> None:

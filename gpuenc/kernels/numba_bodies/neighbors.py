@@ -56,7 +56,7 @@ class Codebook(NamedTuple):
         """A block of rows, and what `search` needs to find k centres for each."""
         width = len(self.origin)
         return blank(BLOCK, width), Scratch(
-            blank(BLOCK, width + 2 * STEP),
+            blank(BLOCK if len(self.axes) else 1, width + 2 * STEP),
             blank(BLOCK, len(self.axes) * WIDTH + 2 * STEP),
             blank(BLOCK, k, dtype=np.int64),
             blank(COLUMNS + STEP, dtype=np.int32),
@@ -124,15 +124,16 @@ def search(rows: np.ndarray, codebook: Codebook, indices: np.ndarray, scratch: S
     rankings, lengths, bounds = scratch.rankings, scratch.lengths, scratch.bounds
     count, k = indices.shape
     for row in range(count):
-        lengths[row] = _centre(rows, row, codebook.origin, scratch.centred)
+        centred = scratch.centred[row * sketched]  # only a sketch needs all rows at once
+        lengths[row] = _centre(rows, row, codebook.origin, centred)
         clear_ranking(rankings[row])
-    multiply(scratch.centred, count, codebook.axes, scratch.heads)
-    for row in range(count):
-        if sketched:
+        if not sketched:
+            quantize(screen, centred, lengths[row], scratch.block, row)
+    if sketched:
+        multiply(scratch.centred, count, codebook.axes, scratch.heads)
+        for row in range(count):
             finish_sketch(scratch.heads, row, 2 * screen.panels.shape[1], lengths[row])
-        quantize(
-            screen, scratch.heads[row] if sketched else scratch.centred[row], lengths[row], scratch.block, row
-        )
+            quantize(screen, scratch.heads[row], lengths[row], scratch.block, row)
 
     for first in range(0, len(centers), COLUMNS):
         columns = min(COLUMNS, len(centers) - first)
@@ -162,7 +163,7 @@ def _centre(rows: np.ndarray, row: int, origin: np.ndarray, centred: np.ndarray)
     squares = zeros(rows, STEP)
     for d in range(0, len(origin), STEP):
         offset = load(rows, row * len(origin) + d, STEP) - load(origin, d, STEP)
-        store(centred, row * centred.shape[1] + d, offset)
+        store(centred, d, offset)
         squares += offset * offset
     return np.sqrt(total(squares))
 
