@@ -23,7 +23,7 @@ benchmarks: $(VENV)/installed-dev
 gpu-check: RUN := $(or $(wildcard $(BIN)/python),$(PYTHON))
 gpu-check:
 	$(RUN) -m gpuenc info --device cuda
-	$(RUN) -m pytest -m gpu
+	$(RUN) -m pytest -m "gpu and not downloads"
 	$(RUN) -m benchmarks --device cuda --write docs/speed.md
 
 $(VENV)/installed: pyproject.toml

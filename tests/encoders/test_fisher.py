@@ -14,7 +14,7 @@ from tests.references import SAME, distance, draw, random_mixture, unit
 def test_matches_vlfeat_on_real_sift(vlfeat, grey, device, improved):
     sets = ge.DenseSIFT().transform([grey[:200, :300], grey[200:, 300:], grey[:100, 400:]])
     sets = sets.with_values(ge.PCA(80).fit_transform(sets.values))
-    fitted = ge.GaussianMixture(64, max_iter=5, random_state=0).fit(sets.values)
+    fitted = ge.GaussianMixture(64, max_iter=5, tol=0, random_state=0).fit(sets.values)
     mixture = fitted.weights_, fitted.means_, fitted.covariances_
     for vector, x in zip(fisher_vector(sets.to(device), *mixture, improved), sets, strict=True):
         expected = vlfeat.fisher(x.double().numpy(), *(array.astype(float) for array in mixture), improved)

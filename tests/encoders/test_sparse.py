@@ -35,6 +35,7 @@ def test_back_ends_agree_at_the_default_tolerance_with_flat_areas(grey, regulari
     assert distance(encoder.transform(sets[1:]), expected[1:]) < SAME
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_the_papers_hessian_setting_gives_finite_vectors(grey):
     sets = ge.FusedFeatures().transform([grey[250:350, 100:200]])
     encoder = ge.SparseCoding(20, alpha=0.075, regularizer="hessian", smoothness=0.3, neighbors=3, max_iter=2)

@@ -60,6 +60,7 @@ def folder(tmp_path):
     return folder
 
 
+@pytest.mark.downloads
 def test_resnet_gives_the_columns_of_timms_map(picture, device):
     reference = timm.create_model(RESNET, pretrained=True, features_only=True).eval()(normalised(picture))
     for backbone, layer, stage in ((RESNET, 3, 3), (f"timm/{RESNET}", "layer2", 2), (RESNET, None, 4)):
@@ -69,6 +70,7 @@ def test_resnet_gives_the_columns_of_timms_map(picture, device):
     assert_allclose(sets.positions, [(x / 6, y / 4) for y in (1, 3) for x in (1, 3, 5)])
 
 
+@pytest.mark.downloads
 def test_dino_gives_patch_tokens_at_the_nearest_multiple_of_14(picture, device):
     network = timm.create_model(DINO, pretrained=True, dynamic_img_size=True).eval()
     tokens = network.forward_features(normalised(picture, (70, 98), Image.Resampling.BICUBIC)).detach()
