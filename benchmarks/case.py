@@ -72,14 +72,16 @@ def resident(array: np.ndarray, device: str) -> Any:
     return torch.as_tensor(array, device=device)
 
 
-def on_all_cores(function: Callable[[Any], Any]) -> Callable[[Iterable[Any]], list[Any]]:
+def on_all_cores(function: Callable[[Any], Any], items: int = CORES) -> Callable[[Iterable[Any]], list[Any]]:
     """Map `function` over items, one item to a core, with BLAS and OpenMP each held to one thread.
 
     For peers this beats threading inside each call, since much of their work is serial. Only the
-    libraries that are already loaded are held.
+    libraries that are already loaded are held. A lone item keeps the libraries' own threads.
     """
     from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
+    if items == 1:
+        return lambda items: list(map(function, items))
     # OpenMP's limit belongs to the calling thread, so each thread sets its own.
     pool = ThreadPoolExecutor(CORES, initializer=partial(ThreadpoolController().limit, limits=1))
     return lambda items: list(pool.map(function, items))

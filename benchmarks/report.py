@@ -22,12 +22,14 @@ PEERS = ("scikit-learn", "scikit-image", "kornia", "faiss-cpu", "faiss-gpu", "fl
 
 
 def markdown(results: Sequence[Result], cases: Sequence[Case], setting: str) -> str:
-    rows = [HEADINGS, *map(_cells, results)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, tuple("-" * width for width in widths))
-    table = "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
     notes = "\n".join(f"- `{case.name}`: {case.note}" for case in cases)
-    return f"{table}\n\n{setting}\n\n{LEGEND}\n\n{notes}"
+    return f"{table_of(HEADINGS, list(map(_cells, results)))}\n\n{setting}\n\n{LEGEND}\n\n{notes}"
+
+
+def table_of(headings: Sequence[str], body: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(headings, *body, strict=True)]
+    rows = [headings, ["-" * width for width in widths], *body]
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
 
 def describe_setting(device: str, pictures: str, command: str) -> str:
@@ -61,16 +63,20 @@ def _cells(result: Result) -> tuple[str, ...]:
     return (
         result.case,
         result.contender,
-        f"{_three_digits(result.median * 1e3)} ms",
-        f"{_three_digits(1 / result.median)} {result.unit}s/s",
+        milliseconds(result.median),
+        f"{three_digits(1 / result.median)} {result.unit}s/s",
         "" if result.spread is None else f"{result.spread:.0%}",
-        "" if result.ratio is None else f"{_three_digits(result.ratio)}×",
+        "" if result.ratio is None else f"{three_digits(result.ratio)}×",
         f"{result.peak_bytes / 1e6:,.0f} MB, {result.memory}" if result.peak_bytes else "",
         "" if result.error is None else f"{result.error:.0e}",
     )
 
 
-def _three_digits(value: float) -> str:
+def milliseconds(seconds: float) -> str:
+    return f"{three_digits(seconds * 1e3)} ms"
+
+
+def three_digits(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 

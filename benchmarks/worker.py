@@ -97,6 +97,10 @@ class _Runner:
             self._repeat(seconds)  # untimed: cores and clocks have slept through the others' turns
         return self._repeat(seconds)
 
+    def release(self) -> None:
+        """Free the job's input, before another contender needs the memory."""
+        del self.job
+
     def peak_memory(self) -> tuple[int, str] | None:
         """The most bytes held, and where."""
         if cuda := self._cuda():

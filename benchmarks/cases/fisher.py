@@ -39,7 +39,7 @@ def vlfeat_fisher(data: Input, device: str) -> Job:
 
 
 def scikit_image(data: Input, device: str) -> Job:
-    encode = on_all_cores(scikit_image_encoder(data.mixture))
+    encode = on_all_cores(scikit_image_encoder(data.mixture), len(data.sets))
     return Job(lambda: encode(data.sets), lambda: in_vlfeat_layout(encode(data.sets[:1])[0], data.mixture))
 
 

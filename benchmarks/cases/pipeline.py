@@ -24,7 +24,7 @@ class Input(NamedTuple):
     mixture: Mixture
 
 
-def prepare(source: Source) -> tuple[Input, np.ndarray]:
+def input_for(source: Source) -> Input:
     import gpuenc as ge
 
     if not (model := source.folder / "model.safetensors").exists():
@@ -32,9 +32,12 @@ def prepare(source: Source) -> tuple[Input, np.ndarray]:
     mean, axes = (
         part.astype(np.float32) for part in (source.encoder.pca_.mean_, source.encoder.pca_.components_)
     )
-    data = Input(source.paths(source.load.paths), source.collection, model, mean, axes, source.mixture)
-    descriptors = references.phow(source.images(1)[0], STEP, BIN_SIZES)
-    return data, references.fisher_vector((descriptors - mean) @ axes.T, source.mixture)
+    return Input(source.paths(source.load.paths), source.collection, model, mean, axes, source.mixture)
+
+
+def prepare(source: Source) -> tuple[Input, np.ndarray]:
+    data, descriptors = input_for(source), references.phow(source.images(1)[0], STEP, BIN_SIZES)
+    return data, references.fisher_vector((descriptors - data.pca_mean) @ data.pca_axes.T, source.mixture)
 
 
 def ours(data: Input, device: str) -> Job:
@@ -68,7 +71,7 @@ def glued_peers(data: Input, device: str) -> Job:
         _, descriptors = vlfeat.phow(np.asarray(grey) / np.float32(255), STEP, BIN_SIZES)
         return fisher_vector(descriptors @ data.pca_axes.T - shift)
 
-    encode = on_all_cores(encode_file)
+    encode = on_all_cores(encode_file, len(data.paths))
     # The sample takes in every thread, since it is the only warm-up beside the command.
     return Job(lambda: encode(data.paths), lambda: in_vlfeat_layout(encode(data.paths)[0], data.mixture))
 

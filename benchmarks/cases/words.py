@@ -94,7 +94,11 @@ def with_faiss(encoding: Encoding, data: Input, device: str) -> Job:
 
     index = faiss.IndexFlatL2(data.centers.shape[1])
     index.add(data.centers)
-    encode = on_all_cores(lambda x: encoding(x, data.centers, lambda x, k: index.search(x, k)[1]))
+
+    def search(x: np.ndarray, k: int) -> np.ndarray:
+        return index.search(x, k)[1]
+
+    encode = on_all_cores(lambda x: encoding(x, data.centers, search), len(data.sets))
     return Job(lambda: encode(data.sets), lambda: encode(data.sets[:1])[0])
 
 
