@@ -1,5 +1,6 @@
 """The boundary between users' arrays and the tensors that gpuenc computes with."""
 
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
@@ -82,7 +83,9 @@ def send(data: Any, device: torch.device, dtype: torch.dtype | None = None) -> T
     upload = upload and tensor.nbytes <= MAX_PINNED and not tensor.is_pinned()
     if upload:
         tensor = tensor.contiguous().pin_memory()
-    return tensor.to(device, non_blocking=upload).to(dtype or tensor.dtype)
+    if tensor.device != device:
+        tensor = tensor.to(device, non_blocking=upload)
+    return tensor if dtype in (None, tensor.dtype) else tensor.to(dtype)
 
 
 def download_ahead(batches: Iterable[tuple[T, Tensor]]) -> Iterator[tuple[T, Tensor]]:
@@ -135,11 +138,16 @@ def _check_rows(rows: Tensor) -> None:
 def first_bad_row(rows: Tensor) -> tuple[int, str] | None:
     """The first row that cannot be computed with, and what it holds."""
     rows = rows.detach()
-    if rows.numel() == 0 or torch.stack(rows.aminmax()).abs().max() <= MAX_MAGNITUDE:
+    if _within(rows, MAX_MAGNITUDE):
         return None
     magnitudes = torch.maximum(rows.amax(dim=1), -rows.amin(dim=1))
     row = int((~(magnitudes <= MAX_MAGNITUDE)).nonzero()[0])
     return row, f"a value beyond ±{MAX_MAGNITUDE:g}" if magnitudes[row].isfinite() else "NaN or infinity"
+
+
+def _within(values: Tensor, limit: float) -> bool:
+    """In one pass, and with one wait for a GPU. NaN is not within any limit."""
+    return values.numel() == 0 or all(abs(end) <= limit for end in torch.stack(values.aminmax()).tolist())
 
 
 def as_shaped(name: str, data: Any, shape: tuple[int, ...], rows: Tensor) -> Tensor:
@@ -150,10 +158,10 @@ def as_shaped(name: str, data: Any, shape: tuple[int, ...], rows: Tensor) -> Ten
             f"{name} must have shape {shape} for descriptors of shape {tuple(rows.shape)}, "
             f"not {tuple(tensor.shape)}"
         )
-    return send(_check_finite(tensor, name), rows.device, rows.dtype).contiguous()
+    return send(_check_finite(tensor.to(rows.dtype), name), rows.device).contiguous()
 
 
 @guard
 def _check_finite(tensor: Tensor, name: str) -> None:
-    if not tensor.isfinite().all():
+    if not _within(tensor.detach(), sys.float_info.max):
         raise ValueError(f"{name} holds NaN or infinity")

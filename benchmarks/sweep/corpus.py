@@ -66,5 +66,5 @@ class Corpus:
     def jpeg(self, height: int, width: int) -> str:
         grey = np.rint(255 * self.pixels(height, width)).astype(np.uint8)
         path = self.source.folder / f"{height}x{width}.jpg"
-        Image.fromarray(np.dstack([grey, grey // 2 + 60, 255 - grey])).save(path, quality=90)
+        Image.fromarray(np.dstack([grey, grey, grey // 2 + 60])).save(path, quality=90)
         return str(path)

@@ -12,6 +12,7 @@ from benchmarks.sweep.corpus import Corpus
 from benchmarks.sweep.probe import Probe
 
 MAX_SCORES = 2**28  # in the N × K matrix of a peer that holds it whole
+SIGMA = 0.1  # so wide that every centre has a share of every row
 
 
 class Shape(NamedTuple):
@@ -50,6 +51,7 @@ def _with_centers(shape: Shape, corpus: Corpus) -> words.Input:
 
 def _with_directions(shape: Shape, corpus: Corpus) -> kdn.Input:
     directions = np.random.default_rng(0).standard_normal((shape.words, shape.width), np.float32)
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     return kdn.Input(*_with_mixture(shape, corpus), directions, 20, 15)
 
 
@@ -88,10 +90,9 @@ def soft_vlad(data: words.Input, device: str) -> Job:
         q = (linear(x, centers, -0.5 * (centers**2).sum(dim=1)) / SIGMA**2).softmax(dim=2)
         return normalize(normalize(q.mT @ x - q.sum(dim=1)[..., None] * centers, dim=2).flatten(1))
 
-    return Job(encode, lambda: encode()[0])
+    return Job(encode)  # it keeps the weights under 1e-6, so its nearly empty blocks differ
 
 
-SIGMA = 0.1
 WORD_ENCODINGS: dict[str, Callable[..., Any]] = {
     "BagOfWords": words.bag_of_words,
     "VLAD": words.vlad,

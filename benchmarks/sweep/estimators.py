@@ -14,6 +14,7 @@ from benchmarks.sweep.probe import Probe, one_call
 
 STEPS = 4
 SCIKIT_LEARN = {"KMeans": "cluster", "GaussianMixture": "mixture", "PCA": "decomposition", "LinearSVC": "svm"}
+DICTIONARY = {"n_components": 256, "max_iter": 3, "tol": 0, "random_state": 0}
 PEER_SETTINGS = {"GaussianMixture": {"covariance_type": "diag"}}
 
 
@@ -50,12 +51,14 @@ def _labelled(rows: int, width: int, dtype: str, corpus: Corpus) -> tuple[np.nda
 
 
 def _lloyd(rows: int, width: int, words: int, dtype: str, corpus: Corpus) -> lloyd.Input:
-    arrays = corpus.rows(rows, width, seed=0), corpus.centers(words, width)
+    samples = corpus.rows(rows, width, seed=0)
+    arrays = samples, samples[:words]  # no cluster is empty, which each contender would mend in its own way
     return lloyd.Input(*(array.astype(dtype, copy=False) for array in arrays), 2 if words > 4096 else STEPS)
 
 
 def _em(rows: int, width: int, words: int, dtype: str, corpus: Corpus) -> em.Input:
-    return em.Input(corpus.rows(rows, width, seed=0).astype(dtype), corpus.mixture(words, width), STEPS)
+    samples = corpus.rows(rows, width, seed=3).astype(dtype)  # those of the start, so no component is empty
+    return em.Input(samples, corpus.mixture(words, width), STEPS)
 
 
 def _sizes(rows: int, width: int, words: int | None, dtype: str) -> str:
@@ -108,7 +111,7 @@ def probes() -> Iterator[Probe]:
         yield _beside_scikit_learn("PCA", "fit", *shape)
     for shape in ((200_000, 128, 80), (10_000, 1536, 128), (100_000, 128, 80, double)):
         yield _beside_scikit_learn("PCA", "transform", *shape)
-    for shape in ((200, 16), (50_000, 16), (5000, 512), (500, 32_768)):
+    for shape in ((200, 16), (50_000, 16), (5000, 512), (200, 32_768)):
         yield _beside_scikit_learn("LinearSVC", "fit", *shape)
     for shape in ((200_000, 128), (2000, 32_768)):
         yield _beside_scikit_learn("LinearSVC", "predict", *shape)
@@ -123,6 +126,3 @@ def probes() -> Iterator[Probe]:
         contenders = {OURS: partial(call, "gpuenc", name, settings, "fit")}
         yield Probe(small, partial(_labelled, 2000, 128, single), contenders)
         yield Probe(large, partial(_labelled, 20_000, 128, single), contenders, small)
-
-
-DICTIONARY = {"n_components": 256, "max_iter": 3, "tol": 0, "random_state": 0}

@@ -12,13 +12,17 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import vlfeat
-from benchmarks.case import OURS, Job, resident
+from benchmarks.case import OURS, Contender, Job, resident
 from benchmarks.cases import pipeline, sift
 from benchmarks.source import MAX_SIDE
 from benchmarks.sweep.corpus import Corpus
 from benchmarks.sweep.probe import Probe, one_call
 
 THUMBNAIL, ORDINARY, LARGE, HUGE = (64, 64), (225, 300), (948, 1266), (3000, 4000)
+
+
+def three_scales(contender: Contender, images: list[np.ndarray], device: str) -> Job:
+    return one_call(contender(images, device).run)  # a sample of 12 megapixels would take 2 GB
 
 
 def one_scale(images: list[np.ndarray], device: str) -> Job:
@@ -100,7 +104,10 @@ def probes() -> Iterator[Probe]:
         return "{}: {:,} × {:,} pixels".format(name, *size)
 
     for name, contenders in {
-        "DenseSIFT": {OURS: sift.ours, "VLFeat": sift.vlfeat_phow},
+        "DenseSIFT": {
+            OURS: partial(three_scales, sift.ours),
+            "VLFeat": partial(three_scales, sift.vlfeat_phow),
+        },
         "dense_sift": {OURS: one_scale, "VLFeat": vlfeat_one_scale},
         "DenseHOG": {OURS: hog, "scikit-image": scikit_image_hog},
     }.items():

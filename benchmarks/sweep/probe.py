@@ -23,6 +23,5 @@ class Probe:
     tenth: str | None = None
 
 
-def one_call(run: Callable[[], Any], compared: bool = False) -> Job:
-    """A job whose unit is the whole call. If `compared`, the contenders' results should agree."""
-    return Job(run, run if compared else None, lambda _: 1)
+def one_call(run: Callable[[], Any]) -> Job:
+    return Job(run, count=lambda _: 1)

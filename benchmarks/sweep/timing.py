@@ -16,6 +16,7 @@ from benchmarks.worker import ContenderError, Worker
 
 TURN_SECONDS = 0.1
 TURNS = 2  # the quicker counts
+LONG_SECONDS = 1  # a call that takes longer has one turn
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def measure(probes: Iterable[Probe], corpus: Corpus) -> Iterator[Timing]:
 def _turns(worker: Worker, contender: Contender, input_file: Any, corpus: Corpus) -> tuple[Any, float]:
     worker.ask("warm", partial(_by_call, contender), input_file, corpus.source.device, True)
     sample, times = worker.answer(), []
-    for _ in range(TURNS):
+    while len(times) < TURNS and sum(times) < LONG_SECONDS:
         worker.ask("time", TURN_SECONDS)
         times.append(worker.answer())
     worker.ask("release")

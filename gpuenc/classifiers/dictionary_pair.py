@@ -10,10 +10,10 @@ from torch.linalg import vecdot
 from gpuenc.arrays import Device, device_of, resolve_device, send, to_numpy
 from gpuenc.classifiers.base import Classifier
 from gpuenc.classifiers.dictionary_pair_training import Penalties, learn_pairs
-from gpuenc.classifiers.spaces import product
 from gpuenc.codebooks.lasso import sparse_codes
 from gpuenc.normalize import unit_rows
 from gpuenc.parameters import check_choice, check_integer, check_number
+from gpuenc.products import product
 from gpuenc.rows import Rows
 from gpuenc.sampling import draw_seed
 

@@ -14,9 +14,9 @@ from torch.linalg import vecdot
 
 from gpuenc.arrays import send
 from gpuenc.chunks import budget, chunks
-from gpuenc.classifiers.spaces import product
 from gpuenc.kernels.layout import starts_of
 from gpuenc.normalize import reciprocal, unit_rows
+from gpuenc.products import product
 
 _PRODUCT_VALUES = 2**23
 

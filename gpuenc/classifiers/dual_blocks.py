@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from gpuenc.arrays import send, to_numpy
-from gpuenc.classifiers.spaces import add_product, float32_suffices, product
+from gpuenc.classifiers.spaces import float32_suffices
 from gpuenc.kernels.numba_bodies.runtime import kernel, run, spans
+from gpuenc.kernels.numba_bodies.team import on_new_threads
+from gpuenc.products import add_product, product
 from gpuenc.rows import Rows
 
 Targets: TypeAlias = Callable[[Any], tuple[Tensor, Tensor]]  # the signs and costs of the rows at an index
@@ -94,7 +96,7 @@ class DualSolver:
             alphas = before.clone()
             orders = self.rng.permuted(np.tile(np.arange(len(x)), (_BLOCK_ROUNDS, 1)), axis=1)
             arrays = (to_numpy(part) for part in (gram, signs, costs, alphas, slack))
-            run(_ascend, spans(len(alphas), smallest=8), orders, *arrays)
+            run(_ascend, spans(len(alphas), smallest=8), orders, *arrays, on_threads=on_new_threads)
             steps = (alphas - before) * signs
             add_product(self.coef, send(steps, x.device, x.dtype), x)
             self.offsets += self.intercept * steps.sum(dim=1, keepdim=True)

@@ -14,9 +14,9 @@ from torch import Tensor
 from gpuenc import kernels
 from gpuenc.arrays import Device, send, to_numpy
 from gpuenc.classifiers.base import Classifier
-from gpuenc.classifiers.spaces import product
 from gpuenc.normalize import signed_power
 from gpuenc.parameters import check_choice, check_number
+from gpuenc.products import product
 
 _SCORING_VALUES = 2**24
 

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from gpuenc.arrays import Device, send, share, to_numpy
 from gpuenc.classifiers.base import Classifier
-from gpuenc.classifiers.spaces import FeatureSpace, SampleSpace, Space, largest_square, product
+from gpuenc.classifiers.spaces import FeatureSpace, SampleSpace, Space, largest_square
 from gpuenc.classifiers.squared_hinge import minimize
 from gpuenc.parameters import check_choice, check_flags, check_integer, check_number
+from gpuenc.products import product
 from gpuenc.rows import Rows
 
 _MAX_SIDE = 2**14  # of a Gram matrix or Hessian, which then takes 2 GiB

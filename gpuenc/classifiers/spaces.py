@@ -11,29 +11,13 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
+from gpuenc.products import product
 from gpuenc.rows import Rows
 
 _ROW_CHUNK_VALUES = 2**19  # small enough to stay in a CPU's cache between conversion and product
 _LARGE_CHUNK_VALUES = 2**25
 # The solver magnifies the Gram matrix's rounding by cost × squared norm. Up to here float32 does no harm.
 _FLOAT32_LIMIT = 256
-
-
-def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` for large matrices.
-
-    On a CPU NumPy's BLAS beats torch's, by up to four times on AMD processors, and it halves the
-    work where `b` is `a.T`.
-    """
-    return a @ b if a.is_cuda else torch.from_numpy(a.numpy() @ b.numpy())
-
-
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """`total += a @ b`. On a CPU NumPy also adds: torch's threads would spin on, beside those of its BLAS."""
-    if total.is_cuda:
-        total.addmm_(a, b)
-    else:
-        total.numpy()[:] += a.numpy() @ b.numpy()
 
 
 def float32_suffices(device: torch.device, stiffness: float) -> bool:
@@ -84,14 +68,15 @@ class FeatureSpace(Space):
         self.size = rows.shape[1] + 1
         values = _LARGE_CHUNK_VALUES if rows.device.type == "cuda" else _ROW_CHUNK_VALUES
         self.chunk_rows = max(values // self.size, 256)
+        self._only_chunk = self._extend(rows.whole()) if len(rows) <= self.chunk_rows else None
 
     def scores(self, vectors: Tensor) -> Tensor:
-        return torch.cat([vectors @ self._extend(chunk).T for _, chunk in self._chunks()], dim=1)
+        return torch.cat([vectors @ chunk.T for _, chunk in self._chunks()], dim=1)
 
     def combine(self, amounts: Tensor) -> Tensor:
         total = amounts.new_zeros(len(amounts), self.size)
         for start, chunk in self._chunks():
-            total.addmm_(amounts.narrow(1, start, len(chunk)), self._extend(chunk))
+            total.addmm_(amounts.narrow(1, start, len(chunk)), chunk)
         return total
 
     def inner(self, a: Tensor, b: Tensor, b_scores: Tensor | None = None) -> Tensor:
@@ -112,9 +97,12 @@ class FeatureSpace(Space):
         return vectors[:, :-1].contiguous(), vectors[:, -1].contiguous()
 
     def _chunks(self) -> Iterator[tuple[int, Tensor]]:
+        if self._only_chunk is not None:
+            yield 0, self._only_chunk
+            return
         for place, block in self.rows.blocks():
             for start in range(0, len(block), self.chunk_rows):
-                yield place.start + start, block[start : start + self.chunk_rows]
+                yield place.start + start, self._extend(block[start : start + self.chunk_rows])
 
     def _extend(self, chunk: Tensor) -> Tensor:
         extended = chunk.new_empty(len(chunk), self.size, dtype=torch.float64)

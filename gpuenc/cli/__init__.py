@@ -1,5 +1,7 @@
 """The command line. Each command imports its job itself, so that `--help` does not wait for torch."""
 
+import atexit
+import gc
 from collections.abc import Sequence
 
 from typer import Typer
@@ -25,4 +27,7 @@ app.command()(search.search)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if arguments is None:  # the process is ours; searching torch's modules for cycles would take a second
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     app(arguments, prog_name="gpuenc")

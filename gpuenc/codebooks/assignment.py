@@ -17,7 +17,8 @@ def squared_distances(x: Tensor, centers: Tensor, labels: Tensor) -> Tensor:
     """(N,) from each row to the centre that its label names."""
     distances = x.new_empty(len(x))
     for rows in chunks(len(x), x.shape[1], x.device):
-        distances[rows] = centers.index_select(0, labels[rows]).sub_(x[rows]).square_().sum(dim=1)
+        residuals = centers.index_select(0, labels[rows]).sub_(x[rows])
+        distances[rows] = torch.linalg.vector_norm(residuals, dim=1).square_()
     return distances
 
 

@@ -8,10 +8,12 @@ import torch
 from sklearn.base import ClusterMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
+from torch.linalg import vecdot
 from torch.nn.functional import normalize
 
 from gpuenc import kernels
 from gpuenc.arrays import Device, as_shaped, like, send, share, to_numpy
+from gpuenc.chunks import chunks
 from gpuenc.codebooks.assignment import assign, check_enough_rows, column_variances, squared_distances
 from gpuenc.codebooks.faiss_engine import faiss_lloyd, import_faiss
 from gpuenc.codebooks.seeding import kmeans_plus_plus
@@ -97,7 +99,18 @@ class KMeans(ClusterMixin, TransformerMixin, Estimator):
         """(N, n_clusters) distances to the centres."""
         rows, centers = self._rows_and_centers(X)
         origin = centers.double().mean(dim=0)
-        return like(rows.apply(lambda x: torch.cdist(x - origin, centers - origin).to(x.dtype)), X)
+        centred = centers - origin
+        squares = centred.square().sum(dim=1)
+
+        def measure(x: Tensor) -> Tensor:
+            distances = x.new_empty(len(x), len(centers))
+            for part in chunks(len(x), 4 * max(centers.shape), x.device):
+                y = x[part] - origin
+                expanded = torch.addmm(squares, y, centred.T, alpha=-2).add_(vecdot(y, y)[:, None])
+                distances[part] = expanded.clamp_(min=0)
+            return distances.sqrt_()
+
+        return like(rows.apply(measure), X)
 
     def score(self, X: Any, y: Any = None) -> float:
         """Minus the sum of squared distances to the nearest centres."""
@@ -151,12 +164,12 @@ def _reassign(rows: Rows, centers: Tensor, labels: Tensor) -> tuple[Tensor, Tens
     residuals = torch.zeros_like(centers, dtype=torch.float64)
     sizes, changed = labels.new_zeros(len(centers), dtype=torch.int64), labels.new_zeros((), dtype=torch.bool)
     for place, x in rows.blocks():
-        nearest = assign(x, centers).int()
+        clusters = kernels.sum_clusters(x, Segments.whole(x), centers, False)
+        nearest = clusters.words.int()
         changed |= (nearest != labels[place]).any()
         labels[place] = nearest
-        clusters = Segments.by_key(nearest, len(centers))
-        residuals += kernels.sum_residuals(x, clusters, centers)
-        sizes += clusters.lengths
+        residuals += clusters.residuals[0]
+        sizes += clusters.counts[0]
     return residuals, sizes, changed
 
 

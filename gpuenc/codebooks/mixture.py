@@ -130,7 +130,9 @@ class GaussianMixture(DensityMixin, Estimator):
 
     def predict(self, X: Any) -> Any:
         """(N,) index of each row's likeliest component."""
-        return self._from_densities(X, lambda densities: densities.argmax(dim=1))
+        rows = self._blocks_to_apply(X).detached()
+        mixture = self.mixture_for(rows)
+        return like(rows.apply(lambda x: kernels.likeliest(x, *mixture, 1)[:, 0]), X)
 
     def fit_predict(self, X: Any, y: Any = None) -> Any:
         return self.fit(X).predict(X)

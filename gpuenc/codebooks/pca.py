@@ -14,6 +14,7 @@ from gpuenc.chunks import chunks
 from gpuenc.descriptors import Descriptors
 from gpuenc.estimator import Estimator
 from gpuenc.parameters import check_flags, check_integer, check_number
+from gpuenc.products import scatter_about
 from gpuenc.rows import Rows
 
 
@@ -102,14 +103,13 @@ class PCA(TransformerMixin, Estimator):
 def _tall_axes(rows: Rows, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, all eigenvalues of the scatter matrix, largest first, and its first `count` axes."""
     N, D = rows.shape
-    mean = torch.zeros(D, dtype=torch.float64, device=rows.device)
+    origin = rows.take(np.linspace(0, N - 1, 256)).double().mean(dim=0)  # so that one pass will do
+    total, scatter = origin.new_zeros(D), origin.new_zeros(D, D)
     for _, x in rows.blocks():
-        mean += x.sum(dim=0, dtype=torch.float64)
-    mean, scatter = mean / N, mean.new_zeros(D, D)
-    for _, x in rows.blocks():
-        for part in chunks(len(x), min(D, 1024), x.device):
-            centred = x[part] - mean
-            scatter.addmm_(centred.T, centred)
+        for part in chunks(len(x), min(4 * D, 512), x.device):
+            sums, products = scatter_about(x[part], origin)
+            total, scatter = total + sums, scatter.add_(products)
+    mean, scatter = origin + total / N, scatter.addr_(total, total, alpha=-1 / N)
     values, vectors = torch.linalg.eigh(scatter)
     return mean, values.flip(0), vectors.flip(1).T[:count]
 

@@ -42,12 +42,15 @@ def _pick(
     pool: Tensor, distances: np.ndarray, limit: int, trials: int, rng: np.random.Generator
 ) -> list[int]:
     """Places in the pool, each the one of a few draws that lowers the total squared distance most."""
-    centred = pool.double() - pool.double().mean(dim=0)
-    shares = to_numpy(torch.cdist(centred, centred).square_()) / distances
+    pool = pool.cpu().double()  # each pick needs the last, so a GPU would be waited for every time
+    centred = pool - pool.mean(dim=0)
+    squares = centred.square().sum(dim=1)
     weights, picks = np.ones(len(pool)), list[int]()
     while len(picks) < limit and weights.mean() > SPENT:
         candidates = _draw(weights, trials, rng)
-        outcomes = np.minimum(weights, shares[candidates])
+        drawn = torch.from_numpy(candidates)
+        apart = torch.addmm(squares + squares[drawn, None], centred[drawn], centred.T, alpha=-2)
+        outcomes = np.minimum(weights, to_numpy(apart).clip(min=0) / distances)
         best = outcomes.sum(axis=1).argmin()
         weights = outcomes[best]
         picks.append(candidates[best])

@@ -35,7 +35,8 @@ def vlad(
     else:
         cosine = assignment == "cosine"
         centers = unit_rows(centers) if cosine else centers
-        mass, residuals = kernels.sum_clusters(sets.values, regions.segments(sets), centers, cosine)
+        residuals, counts, _ = kernels.sum_clusters(sets.values, regions.segments(sets), centers, cosine)
+        mass = counts.to(residuals.dtype)
     return normalized(mass, residuals, regions, by_mass, power, per_block)
 
 

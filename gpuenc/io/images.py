@@ -36,6 +36,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_STRIP_PIXELS = 2**18
 _FLOAT_SLACK = 0.01  # filters overshoot [0, 1] a little
 _loading = threading.Lock()
 
@@ -152,7 +153,18 @@ def _pixels_of(image: Image.Image) -> np.ndarray:
     mode = "L" if image.mode in ("1", "L", "LA", "La") else "RGB"
     if image.has_transparency_data:
         mode += "A"
-    return np.array(image if image.mode == mode else image.convert(mode))
+    return _as_array(image if image.mode == mode else image.convert(mode))
+
+
+def _as_array(image: Image.Image) -> np.ndarray:
+    """`np.array` would pass a large picture through two more copies of its size."""
+    (width, height), bands = image.size, len(image.getbands())
+    if (rows := _STRIP_PIXELS // max(width, 1) + 1) >= height:
+        return np.array(image)
+    pixels = np.empty((height, width, bands) if bands > 1 else (height, width), np.uint8)
+    for top in range(0, height, rows):
+        pixels[top : top + rows] = image.crop((0, top, width, min(top + rows, height)))
+    return pixels
 
 
 def channels_last(array: Any) -> Any:

@@ -25,7 +25,7 @@ orientation_cells = Primitive(sift.orientation_cells, "numba", "triton", constan
 project = Primitive(projection.project, "numba", "triton", pieces=pieces.by_rows)
 nearest = Primitive(neighbors.nearest, "numba", on_request=["triton"])
 sum_residuals = Primitive(residuals.sum_residuals, "numba", "triton", pieces=pieces.sum_residuals)
-sum_clusters = Primitive(clusters.sum_clusters, "numba", constant=[0])
+sum_clusters = Primitive(clusters.sum_clusters, "numba", constant=[1, 2])
 mixture_moments = Primitive(
     moments.mixture_moments, "numba", on_request=["triton"], pieces=pieces.mixture_moments, constant=[2]
 )

@@ -56,6 +56,14 @@ class Moments(NamedTuple):
     log_likelihood: Tensor  # (S,), in float64
 
 
+class Clusters(NamedTuple):
+    """Each row's nearest centre, and the sums over the rows of each segment that have the same."""
+
+    residuals: Tensor  # (S, K, D): Σ (x − centre)
+    counts: Tensor  # (S, K), in int64
+    words: Tensor  # (N,), in int64
+
+
 class Histogram(NamedTuple):
     """The shape of a descriptor: `side` × `side` cells of so many `orientations`."""
 

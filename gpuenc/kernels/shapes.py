@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuenc.kernels.layout import Moments, Segments, SiftFrames
+from gpuenc.kernels.layout import Clusters, Moments, Segments, SiftFrames
 
 
 def orientation_cells(
@@ -35,9 +35,9 @@ def sum_residuals(x: Tensor, segments: Segments, centers: Tensor) -> Tensor:
     return x.new_empty(segments.offsets.shape[0] - 1, x.shape[1])
 
 
-def sum_clusters(x: Tensor, segments: Segments, centers: Tensor, unit_rows: bool) -> tuple[Tensor, Tensor]:
+def sum_clusters(x: Tensor, segments: Segments, centers: Tensor, unit_rows: bool) -> Clusters:
     count, (K, D) = segments.offsets.shape[0] - 1, centers.shape
-    return x.new_empty(count, K), x.new_empty(count, K, D)
+    return Clusters(x.new_empty(count, K, D), x.new_empty(count, K).long(), x.new_empty(x.shape[0]).long())
 
 
 def mixture_moments(x: Tensor, segments: Segments, weights: Tensor, means: Tensor, *_: Any) -> Moments:

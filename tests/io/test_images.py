@@ -176,3 +176,10 @@ def test_a_huge_picture_is_refused_from_its_header(tmp_path, side):
 def test_reading_pictures_does_not_import_torch():
     code = "import sys, gpuenc.io.images; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize("shape", [(700, 801), (701, 800, 3), (2, 300_000)])
+def test_a_picture_that_is_copied_in_strips_arrives_whole(tmp_path, rng, shape):
+    pixels = rng.integers(256, size=shape, dtype=np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "large.bmp")
+    assert_array_equal(read_image(tmp_path / "large.bmp"), pixels)

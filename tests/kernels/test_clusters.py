@@ -12,9 +12,10 @@ SHORT = [0, 5, 0, 1, *[50] * 20, 0]  # enough for many threads to share
 def check_clusters(body, x, lengths, centers, unit_rows, order=None):
     segments, groups = segments_for(body, lengths, order)
     with use_backend(body.backend):
-        counts, sums = kernels.sum_clusters(body.tensor(x), segments, body.tensor(centers), unit_rows)
+        sums, counts, words = kernels.sum_clusters(body.tensor(x), segments, body.tensor(centers), unit_rows)
     rows = np.array([unit(row) if unit_rows else row for row in x.astype(float)])
     members = np.eye(len(centers))[squared_distances(rows, centers).argmin(axis=1)]
+    assert words.tolist() == members.argmax(axis=1).tolist()
     assert counts.tolist() == [members[group].sum(axis=0).tolist() for group in groups]
     expected = [members[g].T @ rows[g] - members[g].sum(axis=0)[:, None] * centers for g in groups]
     assert distance(sums, expected) < 1e-5
@@ -37,3 +38,12 @@ def test_equal_rows_far_from_the_origin_keep_their_digits(body, rng, lengths):
         pytest.skip("too slow in Triton's interpreter")
     x, centers = (rng.normal(1e4, size=(n, 5)).astype(np.float32) for n in (1, 3))
     check_clusters(body, x.repeat(sum(lengths), axis=0), lengths, centers, False)
+
+
+@pytest.mark.parametrize(("K", "D"), [(3, 5), (40, 130)])
+def test_segments_that_threads_share(body, rng, K, D):
+    if body.interpreted:
+        pytest.skip("too slow in Triton's interpreter")
+    lengths = [7000, 0, 255, 256, 257, 1, 9000]
+    x, centers = (rng.normal(size=(n, D)).astype(np.float32) for n in (sum(lengths), K))
+    check_clusters(body, x, lengths, centers, False, rng.permutation(len(x)))

@@ -52,6 +52,12 @@ def check_moments(body, x, lengths, mixture, order=None):
         assert likelihood[index] == pytest.approx(expected[2], rel=2e-5)
 
 
+@pytest.fixture(params=[40, 70])
+def hard_mixture(request, body, rng):
+    """On a CPU, one that is measured whole and one that is screened."""
+    return random_mixture(rng, request.param, 16 if body.interpreted else 82)
+
+
 class TestMixtureMoments:
     @pytest.mark.parametrize(("K", "D"), SHAPES)
     def test_any_shape(self, body, rng, K, D):
@@ -64,23 +70,22 @@ class TestMixtureMoments:
         lengths = [1, 1100] if body.interpreted else [0, 2500, 1, 1024, 3475]
         check_moments(body, draw(rng, mixture, sum(lengths)), lengths, mixture)
 
-    def test_far_from_the_origin(self, body, rng):
-        weights, means, variances = random_mixture(rng, 40, 16 if body.interpreted else 82)
+    def test_far_from_the_origin(self, body, rng, hard_mixture):
+        weights, means, variances = hard_mixture
         mixture = weights, means + np.float32(1e4), variances
         check_moments(body, draw(rng, mixture, 300), [300], mixture)
 
-    def test_narrow_component_that_takes_identical_rows(self, body, rng):
-        weights, means, variances = mixture = random_mixture(rng, 40, 16 if body.interpreted else 82)
+    def test_narrow_component_that_takes_identical_rows(self, body, rng, hard_mixture):
+        weights, means, variances = mixture = hard_mixture
         means[3], variances[3] = means[3] + 2, 1e-4
         x = np.concatenate([draw(rng, mixture, 200), np.tile(means[3], (200, 1))])
         check_moments(body, x, [300, 100], (weights, means, variances))
 
     @pytest.mark.parametrize("far", [1e3, 1e6])
-    def test_outlier_among_ordinary_rows(self, body, rng, far):
-        mixture = random_mixture(rng, 40, 16 if body.interpreted else 82)
-        x = draw(rng, mixture, 100)
+    def test_outlier_among_ordinary_rows(self, body, rng, hard_mixture, far):
+        x = draw(rng, hard_mixture, 100)
         x[7] = far
-        check_moments(body, x, [50, 50], mixture)
+        check_moments(body, x, [50, 50], hard_mixture)
 
     def test_component_without_weight_gets_nothing(self, body, rng):
         weights, means, variances = mixture = random_mixture(rng, 7, 5)
@@ -106,6 +111,14 @@ class TestMixtureMoments:
                 kept = support[row]
                 expected[index][:, kept] += references.moments(x[[row]], *(a[kept] for a in mixture))[1]
         assert distance(signed_root(deviations), signed_root(expected)) < SAME
+
+    def test_mixture_that_changes_in_place(self, body, rng):
+        mixture = random_mixture(rng, 7, 5)
+        x = draw(rng, mixture, 50)
+        for part in mixture:
+            check_moments(body, x, [50], mixture)
+            part[-1] *= 1.5
+        check_moments(body, x, [50], mixture)
 
     def test_repeats_bit_for_bit(self, body, rng):
         mixture, rows = random_mixture(rng, 7, 5), 100 if body.interpreted else 50_000
@@ -133,16 +146,23 @@ class TestNearest:
         skip_slow_interpretation(body, K, 16)
         check_nearest(body, *(rng.normal(size=(n, 16)).astype(np.float32) for n in (70, K)), k)
 
-    @pytest.mark.parametrize("k", [1, 5])
-    def test_centres_in_two_far_groups(self, body, rng, k):
-        x, centers = (rng.normal(size=(n, 16)) + rng.choice([0, 1e4], (n, 1)) for n in (20, 300))
+    @pytest.mark.parametrize(("k", "D"), [(1, 16), (1, 32), (5, 16)])  # a CPU screens all but the first
+    def test_centres_in_two_far_groups(self, body, rng, k, D):
+        x, centers = (rng.normal(size=(n, D)) + rng.choice([0, 1e4], (n, 1)) for n in (20, 300))
         check_nearest(body, x.astype(np.float32), centers.astype(np.float32), k)
 
+    @pytest.mark.parametrize("D", [16, 32])
     @pytest.mark.parametrize("scale", [1e-8, 1e8])
-    def test_any_scale(self, body, rng, scale):
+    def test_any_scale(self, body, rng, scale, D):
         check_nearest(
-            body, *(np.float32(scale) * rng.normal(size=(n, 16)).astype(np.float32) for n in (70, 300)), 1
+            body, *(np.float32(scale) * rng.normal(size=(n, D)).astype(np.float32) for n in (70, 300)), 1
         )
+
+    def test_centres_that_change_in_place(self, body, rng):
+        x, centers = (rng.normal(size=(n, 16)).astype(np.float32) for n in (70, 30))
+        check_nearest(body, x, centers, 1)
+        centers[-1] = x[0]
+        check_nearest(body, x, centers, 1)
 
     def test_repeated_centres(self, body, rng):
         centers = rng.normal(size=(3, 16)).astype(np.float32).repeat(100, axis=0)

@@ -19,7 +19,8 @@ def additive_gram(a, b, chi2):
 
 @pytest.mark.parametrize("chi2", [False, True])
 @pytest.mark.parametrize(
-    ("M", "N", "D"), [(1, 1, 1), (67, 130, 5), (64, 3, 11), (3, 0, 4), (131, 70, 4200), (2, 70_000, 3)]
+    ("M", "N", "D"),
+    [(1, 1, 1), (3, 50, 77), (67, 130, 5), (64, 3, 11), (3, 0, 4), (131, 70, 4200), (2, 70_000, 3)],
 )
 def test_any_shape(body, rng, M, N, D, chi2):
     if body.interpreted and max(N, D) > 1000:

@@ -9,13 +9,13 @@ from scipy.spatial.distance import cdist
 
 import gpuenc as ge
 from gpuenc.kernels.layout import Segments
-from gpuenc.kernels.numba_bodies import clusters, neighbors, sketch
+from gpuenc.kernels.numba_bodies import clusters, neighbors, runtime, sketch
 
 
 @pytest.fixture(autouse=True)
 def _plans_for_few_rows(monkeypatch):
     monkeypatch.setattr(sketch, "worth_planning", lambda N, K, D: True)
-    monkeypatch.setattr(neighbors, "_last", [(None, None)])
+    monkeypatch.setattr(neighbors, "_latest", runtime.Latest())
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def low_rank(rng, N, D, rank=10, noise=0.02):
 
 
 def last_codebook():
-    return neighbors._last[0][1]
+    return neighbors._latest._kept[1]
 
 
 def search(x, centers, k):
@@ -115,7 +115,7 @@ def test_autocast_changes_nothing(rng):
 def test_sums_of_residuals_take_the_same_centres(rng):
     x, centers = np.split(low_rank(rng, 1500, 82), [400])
     segments = Segments(torch.arange(0, 401, 4), None)
-    counts, sums = clusters.sum_clusters(torch.from_numpy(x), segments, torch.from_numpy(centers), False)
+    sums, counts, _ = clusters.sum_clusters(torch.from_numpy(x), segments, torch.from_numpy(centers), False)
     assert len(last_codebook().axes)
     words = cdist(x, centers).argmin(axis=1)
     np.testing.assert_array_equal(counts.sum(dim=0), np.bincount(words, minlength=len(centers)))

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuenc.kernels.numba_bodies.moments import (
+from gpuenc.kernels.numba_bodies.mixture import (
     Candidates,
     Mixture,
     prepare,
@@ -20,7 +20,7 @@ from gpuenc.kernels.numba_bodies.simd import STEP
 
 def likeliest(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor, k: int) -> Tensor:
     components, K = np.zeros((len(x), k), np.int64), len(means)
-    mixture, screen = prepare(view(weights), view(means), view(variances))
+    mixture, screen = prepare(weights, means, variances)
     run(
         _likeliest,
         spans(len(x), smallest=2**22 // max(means.numel(), 2048) + BLOCK),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpuenc.kernels.numba_bodies.product import WIDTH
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, run, spans, view
-from gpuenc.kernels.numba_bodies.simd import item, load, maximum, minimum, store, zeros
+from gpuenc.kernels.numba_bodies.simd import item, load, maximum, minimum, store, total, zeros
 
 DEPTH = 1536  # features in a panel
 
@@ -16,6 +16,17 @@ DEPTH = 1536  # features in a panel
 def additive_gram(a: Tensor, b: Tensor, chi2: bool) -> Tensor:
     if len(a) > len(b) > 0:  # threads share out the rows of b
         return additive_gram(b, a, chi2).T.contiguous()
+    if len(a) < 4:  # too few to repay the panels
+        pairs = np.empty((len(a), len(b)), np.float32)
+        run(
+            _pair_by_pair,
+            spans(len(b), smallest=2**19 // max(a.numel(), 1) + 1),
+            view(a),
+            view(b),
+            chi2,
+            pairs,
+        )
+        return torch.from_numpy(pairs)
     gram = blank(len(a) + -len(a) % 4, len(b) + -len(b) % WIDTH)
     run(
         _additive_gram,
@@ -50,8 +61,21 @@ def _additive_gram(
                     store(gram, at, load(gram, at, WIDTH) + sums)
 
 
+@kernel
+def _pair_by_pair(start: int, stop: int, a: np.ndarray, b: np.ndarray, chi2: bool, gram: np.ndarray) -> None:
+    width = a.shape[1]
+    for column in range(start, stop):
+        for row in range(len(a)):
+            sums, last = zeros(a, WIDTH), zeros(a, 1)
+            for d in range(0, width - width % WIDTH, WIDTH):
+                sums += _term(load(b, column * width + d, WIDTH), load(a, row * width + d, WIDTH), chi2)
+            for d in range(width - width % WIDTH, width):
+                last += _term(load(b, column * width + d, 1), a[row, d], chi2)
+            gram[row, column] = total(sums) + total(last)
+
+
 @helper
-def _term(values: Any, other: float, chi2: bool) -> Any:
+def _term(values: Any, other: Any, chi2: bool) -> Any:
     if chi2:
         return values / maximum(values + other, 1e-37) * (other + other)
     return minimum(values, other)

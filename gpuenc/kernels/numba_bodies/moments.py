@@ -2,29 +2,35 @@
 
 Rows go through in batches. Screening finds each row's likely components, their posteriors are
 computed exactly and filed by component, and then each component sums its own rows in registers.
+A small mixture goes without the screen.
 """
 
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from gpuenc.kernels.layout import MIN_POSTERIOR, Moments, Segments
+from gpuenc.kernels.numba_bodies.across_rows import MAX_WIDTH, squared_distances, transpose
+from gpuenc.kernels.numba_bodies.mixture import (
+    Candidates,
+    Mixture,
+    prepare,
+    score_candidates,
+    standard_powers,
+)
 from gpuenc.kernels.numba_bodies.product import AHEAD, BLOCK, copy_row, multiply, prefetch_row, same_rows
 from gpuenc.kernels.numba_bodies.runtime import (
     Float,
     blank,
     helper,
     kernel,
-    padded,
-    row_order,
-    run,
     spans,
     view,
 )
 from gpuenc.kernels.numba_bodies.screening import Screen, bound, list_reaching, quantize
+from gpuenc.kernels.numba_bodies.segments import run_by_segment
 from gpuenc.kernels.numba_bodies.simd import (
     LANES,
     STEP,
@@ -41,24 +47,7 @@ from gpuenc.kernels.numba_bodies.simd import (
 
 BATCH = 7 * BLOCK
 STRIP = 5 * LANES  # dimensions whose two sums fit in registers
-
-
-class Mixture(NamedTuple):
-    """Rows are padded with zeros."""
-
-    means: np.ndarray
-    inverse_deviations: np.ndarray
-    log_peaks: np.ndarray  # weighted log-density at each mean
-    origin: np.ndarray  # (x − origin) * inverse_spread is the standardised row that the screen takes
-    inverse_spread: np.ndarray
-    reach: np.float32  # components further than this under a row's best log-density are ignored
-
-
-class Candidates(NamedTuple):
-    """One row's components that passed the screen."""
-
-    components: np.ndarray
-    scores: np.ndarray
+FEW_COMPONENTS = 64
 
 
 class Shares(NamedTuple):
@@ -77,21 +66,20 @@ def mixture_moments(
     variances: Tensor,
     support: Tensor | None = None,
 ) -> Moments:
-    (K, D), offsets = means.shape, view(segments.offsets)
-    count, pieces = len(offsets) - 1, spans(len(x), smallest=2**22 // max(K * D, 2048) + 2 * BLOCK)
-    mixture, screen = prepare(view(weights), view(means), view(variances))
-    # A span that starts inside a segment sums that part in a slot of its own, after those of the segments.
-    firsts = np.searchsorted(offsets, [start for start, _ in pieces], side="right") - 1
-    slots = count + len(pieces)
-    sums = np.zeros((slots, K), np.float32), np.zeros((slots, 2, K, D), np.float32), np.zeros(slots)
+    (K, D), (mixture, screen) = means.shape, prepare(weights, means, variances)
     width, supports = mixture.means.shape[1], np.empty((0, 0), np.int64) if support is None else view(support)
-    run(
+    small = support is None and K <= FEW_COMPONENTS and D <= MAX_WIDTH
+    sums = run_by_segment(
         _moments,
-        [(*piece, firsts[index], count + index) for index, piece in enumerate(pieces)],
-        *(view(x), offsets, row_order(segments, len(x)), supports, mixture, screen, *sums),
+        segments,
+        spans(len(x), smallest=2**22 // max(K * D, 2048) + 2 * BLOCK),
+        [((K,), np.float32), ((2, K, D), np.float32), ((), np.float64)],
+        *(view(x), supports, mixture, screen),
         scratch=lambda: (
             blank(BATCH, width),
             blank(BATCH),
+            blank(D * small, BLOCK),
+            blank((K + 2) * small, BLOCK),
             blank(2, width),
             Candidates(blank(K + STEP, dtype=np.int32), blank(K + STEP)),
             Shares(
@@ -100,37 +88,7 @@ def mixture_moments(
             *screen.scratch(len(screen.scales)),
         ),
     )
-    for index, (start, _) in enumerate(pieces):
-        if start > offsets[firsts[index]]:
-            for array in sums:
-                array[firsts[index]] += array[count + index]
-    return Moments(*(torch.from_numpy(array[:count]) for array in sums))
-
-
-def prepare(weights: np.ndarray, means: np.ndarray, variances: np.ndarray) -> tuple[Mixture, Screen]:
-    origin = means.mean(axis=0)
-    centred, precisions = (means - origin).astype(np.float64), 1 / variances.astype(np.float64)
-    spread = np.sqrt((centred**2 + variances).mean(axis=0))
-    with np.errstate(divide="ignore"):
-        log_peaks = np.log(weights) + 0.5 * np.log(precisions / (2 * math.pi)).sum(axis=1)
-    log_peaks = log_peaks.clip(min=-1e30)
-    linear = centred * precisions
-    coefficients = np.hstack([linear * spread, -0.5 * spread**2 * precisions])
-    screen = Screen.of(coefficients, log_peaks - 0.5 * (centred * linear).sum(axis=1))
-
-    def rows(array: np.ndarray) -> np.ndarray:
-        return padded(array.astype(np.float32), STEP if array.shape[-1] >= STRIP else STRIP + -STRIP % STEP)
-
-    # The ignored components hold at most 256 times MIN_POSTERIOR together, and about 10 times on SIFT.
-    reach = np.float32(math.log(max(1, len(means) / 256) / MIN_POSTERIOR) + 0.01)
-    tables = (
-        rows(means),
-        rows(np.sqrt(precisions)),
-        log_peaks.astype(np.float32),
-        rows(origin),
-        rows(1 / spread),
-    )
-    return Mixture(*tables, reach), screen
+    return Moments(*sums)
 
 
 @kernel
@@ -139,17 +97,19 @@ def _moments(
     stop: int,
     segment: int,
     spare_slot: int,
-    x: np.ndarray,
     offsets: np.ndarray,
     order: np.ndarray,
-    support: np.ndarray,
-    mixture: Mixture,
-    screen: Screen,
     mass: np.ndarray,
     deviations: np.ndarray,
     log_likelihood: np.ndarray,
+    x: np.ndarray,
+    support: np.ndarray,
+    mixture: Mixture,
+    screen: Screen,
     rows: np.ndarray,
     repeats: np.ndarray,
+    columns: np.ndarray,
+    scores: np.ndarray,
     sums: np.ndarray,
     candidates: Candidates,
     shares: Shares,
@@ -178,6 +138,11 @@ def _moments(
             place += 1
         for first in range(0, batch, BLOCK):
             count = min(BLOCK, batch - first)
+            if len(columns) and count >= STEP:  # fewer rows would leave most lanes idle
+                transpose(rows, first, count, columns)
+                _score_all(columns, mixture, scores)
+                log_likelihood[slot] += _file_all(scores, first, count, rows.shape[1], repeats, shares)
+                continue
             if len(support) == 0:
                 for row in range(count):
                     lengths[row] = standard_powers(rows, first + row, D, mixture, features)
@@ -202,50 +167,6 @@ def _moments(
                     scale = item(mixture.inverse_deviations, k * rows.shape[1] + d)
                     deviations[slot, 0, k, d] += sums[0, d] * scale
                     deviations[slot, 1, k, d] += sums[1, d] * scale * scale - share
-
-
-@helper
-def standard_powers(rows: np.ndarray, row: int, D: int, mixture: Mixture, features: np.ndarray) -> Float:
-    """Write the standardised row, then its squares, and return the length of the two together."""
-    squares = zeros(rows, STEP)
-    for d in range((D - 1) // STEP * STEP, -1, -STEP):  # backwards, so that squares overwrite the padding
-        centred = load(rows, row * rows.shape[1] + d, STEP) - load(mixture.origin, d, STEP)
-        z = centred * load(mixture.inverse_spread, d, STEP)
-        square = z * z
-        store(features, d, z)
-        store(features, D + d, square)
-        squares += square * square + square
-    return np.sqrt(total(squares))
-
-
-@helper
-def score_candidates(
-    rows: np.ndarray, row_start: int, mixture: Mixture, candidates: Candidates, found: int
-) -> None:
-    """Exact log-densities, four at a time. Past the end of the list lie stale but valid components."""
-    width, components = rows.shape[1], candidates.components
-    for i in range(0, found, 4):
-        k0, k1, k2, k3 = (
-            item(components, i),
-            item(components, i + 1),
-            item(components, i + 2),
-            item(components, i + 3),
-        )
-        s0 = s1 = s2 = s3 = zeros(rows, LANES)
-        for d in range(0, width, LANES):
-            x = load(rows, row_start + d, LANES)
-            s0 = _add_square(s0, x, mixture, k0 * width + d)
-            s1 = _add_square(s1, x, mixture, k1 * width + d)
-            s2 = _add_square(s2, x, mixture, k2 * width + d)
-            s3 = _add_square(s3, x, mixture, k3 * width + d)
-        for j, (k, squares) in enumerate(((k0, s0), (k1, s1), (k2, s2), (k3, s3))):
-            store(candidates.scores, i + j, item(mixture.log_peaks, k) - np.float32(0.5) * total(squares))
-
-
-@helper
-def _add_square(squares: Any, x: Any, mixture: Mixture, at: int) -> Any:
-    z = (x - load(mixture.means, at, LANES)) * load(mixture.inverse_deviations, at, LANES)
-    return squares + z * z
 
 
 @helper
@@ -274,6 +195,46 @@ def _file_posteriors(
 
 
 @helper
+def _score_all(columns: np.ndarray, mixture: Mixture, scores: np.ndarray) -> None:
+    """A block's odds for each component, then each row's best log-density, then 1 / its sum of odds."""
+    K = len(mixture.means)
+    for k in range(K):
+        for part, squares in enumerate(
+            squared_distances(columns, mixture.means, mixture.inverse_deviations, k)
+        ):
+            store(scores, k * BLOCK + part * STEP, squares * -0.5 + item(mixture.log_peaks, k))
+    for row in range(0, BLOCK, STEP):
+        top, sums = load(scores, row, STEP), zeros(scores, STEP)
+        for at in range(row, K * BLOCK, BLOCK):
+            top = maximum(load(scores, at, STEP), top)
+        for at in range(row, K * BLOCK, BLOCK):
+            odds = _exp(load(scores, at, STEP) - top)
+            store(scores, at, odds)
+            sums += odds
+        store(scores, K * BLOCK + row, top)
+        store(scores, (K + 1) * BLOCK + row, (zeros(scores, STEP) + 1) / sums)
+
+
+@helper
+def _file_all(
+    scores: np.ndarray, first: int, count: int, width: int, repeats: np.ndarray, shares: Shares
+) -> float:
+    """`_file_posteriors` for the rows of `_score_all`."""
+    K, log_density = len(scores) - 2, 0.0
+    for k in range(K):
+        entry = k * BATCH + item(shares.counts, k)
+        for row in range(count):
+            q = item(scores, k * BLOCK + row) * item(scores, (K + 1) * BLOCK + row)
+            store(shares.rows, entry, (first + row) * width)
+            store(shares.posteriors, entry, q * item(repeats, first + row))
+            entry += q >= np.float32(MIN_POSTERIOR)
+        store(shares.counts, k, entry - k * BATCH)
+    for row in range(count):
+        log_density += (scores[K, row] - np.log(scores[K + 1, row])) * repeats[first + row]
+    return log_density
+
+
+@helper
 def _exp(x: Any) -> Any:
     """exp(x) for x <= 0, as 2ⁿ times a Taylor series; it levels off at 1e-26 to stay clear of subnormals."""
     x = maximum(x, -60.0)
@@ -287,11 +248,21 @@ def _exp(x: Any) -> Any:
 def _sum_component(rows: np.ndarray, mixture: Mixture, k: int, shares: Shares, sums: np.ndarray) -> Float:
     """Write Σ q (x − mean) and Σ q (x − mean)² to `sums`, empty the component's list, and return Σ q."""
     width, means, share = rows.shape[1], mixture.means, np.float32(0)
-    for strip in range(0, width, STRIP):
+    entries = range(k * BATCH, k * BATCH + shares.counts[k])
+    for d in range(0, width if width < STRIP else 0, STEP):
+        s = zeros(rows, STEP), zeros(rows, STEP)
+        share, center = np.float32(0), load(means, k * width + d, STEP)
+        for entry in entries:
+            q = item(shares.posteriors, entry)
+            share += q
+            s = _add_weighted(s, q, load(rows, item(shares.rows, entry) + d, STEP) - center)
+        store(sums, d, s[0])
+        store(sums, width + d, s[1])
+    for strip in range(0, 0 if width < STRIP else width, STRIP):
         d = min(strip, width - STRIP)  # the last strip may overlap the one before
         s0 = s1 = s2 = s3 = s4 = (zeros(rows, LANES), zeros(rows, LANES))
         share, mean = np.float32(0), k * width + d
-        for entry in range(k * BATCH, k * BATCH + shares.counts[k]):
+        for entry in entries:
             q, row = item(shares.posteriors, entry), item(shares.rows, entry) + d
             share += q
             s0 = _add_powers(s0, q, rows, row, means, mean)
@@ -309,6 +280,10 @@ def _sum_component(rows: np.ndarray, mixture: Mixture, k: int, shares: Shares, s
 
 @helper
 def _add_powers(sums: Any, q: Float, rows: np.ndarray, row: int, means: np.ndarray, mean: int) -> Any:
-    difference = load(rows, row, LANES) - load(means, mean, LANES)
+    return _add_weighted(sums, q, load(rows, row, LANES) - load(means, mean, LANES))
+
+
+@helper
+def _add_weighted(sums: Any, q: Float, difference: Any) -> Any:
     weighted = difference * q
     return sums[0] + weighted, sums[1] + weighted * difference

@@ -1,21 +1,23 @@
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpuenc.kernels.numba_bodies import sketch
+from gpuenc.kernels.numba_bodies import across_rows, sketch
+from gpuenc.kernels.numba_bodies.across_rows import squared_distances, transpose
 from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, copy_row, multiply, pack, same_rows
 from gpuenc.kernels.numba_bodies.ranking import clear_ranking, cost_to_beat, rank, write_indices
-from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, padded, run, spans, view
+from gpuenc.kernels.numba_bodies.runtime import Latest, blank, helper, kernel, padded, run, spans, view
 from gpuenc.kernels.numba_bodies.screening import ROUNDING, Screen, bound, kth_best, list_reaching, quantize
-from gpuenc.kernels.numba_bodies.simd import STEP, item, load, store, total, zeros
+from gpuenc.kernels.numba_bodies.simd import STEP, item, load, minimum, store, total, where_less, zeros
 from gpuenc.kernels.numba_bodies.sketch import finish_sketch
 
 COLUMNS = 1024  # centres screened at a time
 
 
 class Scratch(NamedTuple):
+    columns: np.ndarray
     centred: np.ndarray
     heads: np.ndarray
     rankings: np.ndarray
@@ -33,34 +35,38 @@ class Codebook(NamedTuple):
     origin: np.ndarray
     axes: np.ndarray
     screen: Screen
+    unscreened_width: int  # D where it is quicker to measure every centre, and else 0
 
     @classmethod
     def of(cls, centers: np.ndarray, rows: np.ndarray, k: int) -> "Codebook":
         """The rows only decide which search is quicker, so the last codebook can serve its centres again."""
-        key = k, centers.shape, sketch.worth_planning(len(rows), *centers.shape), centers.tobytes()
-        if (known := _last[0])[0] == key:
-            return known[1]
-        origin = centers.mean(axis=0)
-        centred = centers - origin
-        axes = sketch.plan(rows, centred, origin, k) if key[2] else centred[:0]
-        screen = Screen.of(
-            sketch.sketches(centred, axes) if len(axes) else centred,
-            -0.5 * np.einsum("kd,kd->k", centred, centred),
-        )
-        panels = pack(axes.astype(np.float32)) if len(axes) else blank(0, 0, 0)
-        codebook = cls(padded(centers, STEP), padded(origin, STEP), panels, screen)
-        _last[0] = key, codebook
-        return codebook
+        K, D = centers.shape
+        small = k == 1 and D <= across_rows.MAX_WIDTH and K * max(D - 16, 1) <= 4096
+        sketched = not small and sketch.worth_planning(len(rows), K, D)
+
+        def make() -> Codebook:
+            origin = centers.mean(axis=0)
+            centred = centers - origin
+            axes = sketch.plan(rows, centred, origin, k) if sketched else centred[:0]
+            screen = Screen.of(
+                sketch.sketches(centred, axes) if len(axes) else centred,
+                -0.5 * np.einsum("kd,kd->k", centred, centred),
+            )
+            panels = pack(axes.astype(np.float32)) if len(axes) else blank(0, 0, 0)
+            return cls(padded(centers, STEP), padded(origin, STEP), panels, screen, D * small)
+
+        return _latest.get(make, [centers], k, sketched)
 
     def scratch(self, k: int) -> tuple[np.ndarray, Scratch]:
         """A block of rows, and what `search` needs to find k centres for each."""
-        width = len(self.origin)
+        width, columns = len(self.origin), min(COLUMNS, max(len(self.screen.scales), 2 * BLOCK))
         return blank(BLOCK, width), Scratch(
+            blank(self.unscreened_width, BLOCK),
             blank(BLOCK if len(self.axes) else 1, width + 2 * STEP),
             blank(BLOCK, len(self.axes) * WIDTH + 2 * STEP),
             blank(BLOCK, k, dtype=np.int64),
-            blank(COLUMNS + STEP, dtype=np.int32),
-            *self.screen.scratch(COLUMNS)[1:],
+            blank(columns + STEP, dtype=np.int32),
+            *self.screen.scratch(columns)[1:],
         )
 
     @property
@@ -69,7 +75,7 @@ class Codebook(NamedTuple):
         return 2**23 // max(self.centers.size, 4096) + BLOCK
 
 
-_last: list[Any] = [(None, None)]
+_latest: Latest[Codebook] = Latest()
 
 
 def nearest(x: Tensor, centers: Tensor, k: int) -> Tensor:
@@ -120,6 +126,31 @@ def _nearest(
 @helper
 def search(rows: np.ndarray, codebook: Codebook, indices: np.ndarray, scratch: Scratch) -> None:
     """Fill `indices` with the nearest centres of the first rows of a block."""
+    if codebook.unscreened_width:
+        _measure_all(rows, codebook.centers, indices, scratch.columns, scratch.bounds)
+    else:
+        _screen(rows, codebook, indices, scratch)
+
+
+@helper
+def _measure_all(
+    rows: np.ndarray, centers: np.ndarray, indices: np.ndarray, columns: np.ndarray, best: np.ndarray
+) -> None:
+    """`best` holds each row's least distance so far, and after those the centres that have them."""
+    transpose(rows, 0, len(indices), columns)
+    for row in range(BLOCK):
+        best[row], best[BLOCK + row] = np.inf, 0
+    for center in range(len(centers)):
+        for part, distances in enumerate(squared_distances(columns, centers, None, center)):
+            at, least = BLOCK + part * STEP, load(best, part * STEP, STEP)
+            store(best, at, where_less(distances, least, center, load(best, at, STEP)))
+            store(best, part * STEP, minimum(distances, least))
+    for row in range(len(indices)):
+        indices[row, 0] = best[BLOCK + row]
+
+
+@helper
+def _screen(rows: np.ndarray, codebook: Codebook, indices: np.ndarray, scratch: Scratch) -> None:
     centers, screen, sketched = codebook.centers, codebook.screen, len(codebook.axes) > 0
     rankings, lengths, bounds = scratch.rankings, scratch.lengths, scratch.bounds
     count, k = indices.shape

@@ -5,14 +5,11 @@ Numba's own `parallel=True` would change torch's thread count and kill forked Da
 
 import contextlib
 import math
-import os
 import zlib
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numba
 import numpy as np
@@ -20,7 +17,9 @@ import torch
 from torch import Tensor
 
 from gpuenc.kernels.layout import Segments
+from gpuenc.kernels.numba_bodies.team import on_team
 
+T = TypeVar("T")
 Float: TypeAlias = Any  # a float32 in compiled code, where Python's float would mean float64
 
 # Compiled code never allocates, so its arrays need no reference counts (_nrt).
@@ -83,27 +82,34 @@ def run(
     tasks: Iterable[tuple[Any, ...]],
     *shared: Any,
     scratch: Callable[[], tuple[Any, ...]] = tuple,
+    on_threads: Callable[[Callable[[], None]], None] = on_team,
 ) -> None:
     """Call `function(*task, *shared, *scratch())` for every task, with one scratch for each thread."""
     queue = list(tasks)
     remaining = iter(queue)
 
     def drain() -> None:
-        private = scratch()
-        for task in remaining:
-            function(*task, *shared, *private)
+        try:
+            private = None
+            for task in remaining:
+                private = private or scratch()
+                function(*task, *shared, *private)
+        finally:
+            queue.clear()  # an interrupt stops the other threads after their current task
 
-    threads = torch.get_num_threads()
-    others = [_pool(os.getpid(), threads).submit(drain) for _ in range(min(threads, len(queue)) - 1)]
-    try:
+    if len(queue) > 1 and torch.get_num_threads() > 1:
+        on_threads(drain)
+    else:
         drain()
-    finally:
-        queue.clear()  # an interrupt stops the other threads after their current task
-    for other in others:
-        other.result()
 
 
-@cache
-def _pool(process: int, threads: int) -> ThreadPoolExecutor:
-    """One pool for each process: a fork inherits the parent's pool without its threads."""
-    return ThreadPoolExecutor(threads - 1, thread_name_prefix="gpuenc")
+class Latest(Generic[T]):
+    """Keeps the tables made from one codebook, since calls come in long runs with the same one."""
+
+    _kept: tuple[Any, T] | None = None
+
+    def get(self, make: Callable[[], T], arrays: Iterable[np.ndarray], *settings: Any) -> T:
+        key = settings, [(array.shape, array.tobytes()) for array in arrays]
+        if (kept := self._kept) is None or kept[0] != key:
+            self._kept = kept = key, make()
+        return kept[1]

@@ -189,6 +189,19 @@ def multiply_add(typing: Any, vector: Any, number: Any, sums: Any) -> Any:
 
 
 @intrinsic
+def where_less(typing: Any, a: Any, b: Any, chosen: Any, other: Any) -> Any:
+    """`chosen` in the lanes where `a < b`, and `other` in the rest."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vectors = [
+            _spread(context, builder, *pair, a) for pair in zip(arguments, signature.args, strict=True)
+        ]
+        return builder.select(builder.fcmp_ordered("<", *vectors[:2]), *vectors[2:])
+
+    return a(a, b, chosen, other), emit
+
+
+@intrinsic
 def lowest_bit(typing: Any, bits: Any) -> Any:
     """The place of the lowest set bit."""
     return bits(bits), lambda context, builder, _, arguments: builder.cttz(arguments[0], cgutils.true_bit)

@@ -1,0 +1,36 @@
+"""Sums over segments of any lengths, with the rows shared out evenly among the threads."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuenc.kernels.layout import Segments
+from gpuenc.kernels.numba_bodies.runtime import row_order, run, view
+
+
+def run_by_segment(
+    function: Callable[..., None],
+    segments: Segments,
+    pieces: Sequence[tuple[int, int]],
+    layouts: Sequence[tuple[tuple[int, ...], type]],
+    *shared: Any,
+    scratch: Callable[[], tuple[Any, ...]],
+) -> list[Tensor]:
+    """Call `function(start, stop, segment, spare_slot, offsets, order, *sums, *shared, *scratch())`.
+
+    There is one array of sums for each shape and type in `layouts`, with a zeroed slot for each segment.
+    A piece that starts inside its first `segment` adds that part to its spare slot instead.
+    """
+    offsets = view(segments.offsets)
+    count, firsts = len(offsets) - 1, offsets.searchsorted([start for start, _ in pieces], "right") - 1
+    sums = [np.zeros((count + len(pieces) - 1, *shape), dtype) for shape, dtype in layouts]
+    tasks = [(*piece, firsts[index], count + index - 1) for index, piece in enumerate(pieces)]
+    run(function, tasks, offsets, row_order(segments, pieces[-1][1]), *sums, *shared, scratch=scratch)
+    for start, _, segment, spare_slot in tasks:
+        if start > offsets[segment]:
+            for array in sums:
+                array[segment] += array[spare_slot]
+    return [torch.from_numpy(array[:count]) for array in sums]
