@@ -10,8 +10,11 @@ def signed_power(values: Tensor, power: float) -> Tensor:
         return values
     if values.requires_grad:
         return values.sign() * values.abs().masked_fill(values == 0, 1).pow(power)
-    # Two square roots are faster than a general power.
-    magnitudes = values.abs().sqrt_().sqrt_() if power == 0.25 else values.abs().pow_(power)
+    magnitudes = values.abs()
+    if power in (0.5, 0.25):  # on a CPU `rsqrt` is twice as fast as `sqrt`, which is slowest on zeros
+        magnitudes.rsqrt_().pow_(-2 * power)
+    else:
+        magnitudes.pow_(power)
     return magnitudes.copysign_(values)
 
 

@@ -20,7 +20,15 @@ from gpuenc.kernels.numba_bodies.mixture import (
     score_candidates,
     standard_powers,
 )
-from gpuenc.kernels.numba_bodies.product import AHEAD, BLOCK, copy_row, multiply, prefetch_row, same_rows
+from gpuenc.kernels.numba_bodies.product import (
+    AHEAD,
+    BLOCK,
+    add_row,
+    copy_row,
+    multiply,
+    prefetch_row,
+    same_rows,
+)
 from gpuenc.kernels.numba_bodies.runtime import (
     Float,
     blank,
@@ -29,7 +37,7 @@ from gpuenc.kernels.numba_bodies.runtime import (
     spans,
     view,
 )
-from gpuenc.kernels.numba_bodies.screening import Screen, bound, list_reaching, quantize
+from gpuenc.kernels.numba_bodies.screening import Screen, bound, list_many_reaching, quantize
 from gpuenc.kernels.numba_bodies.segments import run_by_segment
 from gpuenc.kernels.numba_bodies.simd import (
     LANES,
@@ -54,8 +62,7 @@ class Shares(NamedTuple):
     """For each component, the rows of a batch with a posterior that counts."""
 
     counts: np.ndarray
-    rows: np.ndarray
-    posteriors: np.ndarray
+    entries: np.ndarray  # (K, BATCH, 2): where the row starts, and the bits of its posterior
 
 
 def mixture_moments(
@@ -82,9 +89,7 @@ def mixture_moments(
             blank((K + 2) * small, BLOCK),
             blank(2, width),
             Candidates(blank(K + STEP, dtype=np.int32), blank(K + STEP)),
-            Shares(
-                blank(K, dtype=np.int32), np.empty((K, BATCH), np.int32), np.empty((K, BATCH), np.float32)
-            ),
+            Shares(blank(K, dtype=np.int32), np.empty((K, BATCH, 2), np.int32)),
             *screen.scratch(len(screen.scales)),
         ),
     )
@@ -151,7 +156,7 @@ def _moments(
             for row in range(first, first + count):
                 if len(support) == 0:
                     best = bound(screen, 0, K, products, row - first, lengths[row - first], bounds)
-                    found = list_reaching(bounds, K, best - mixture.reach, candidates.components)
+                    found = list_many_reaching(bounds, K, best - mixture.reach, candidates.components)
                 else:
                     found = support.shape[1]
                     for i in range(found):
@@ -163,10 +168,7 @@ def _moments(
             if shares.counts[k]:
                 share = _sum_component(rows, mixture, k, shares, sums)
                 mass[slot, k] += share
-                for d in range(D):
-                    scale = item(mixture.inverse_deviations, k * rows.shape[1] + d)
-                    deviations[slot, 0, k, d] += sums[0, d] * scale
-                    deviations[slot, 1, k, d] += sums[1, d] * scale * scale - share
+                _add_deviations(sums, share, mixture.inverse_deviations[k], deviations[slot], k)
 
 
 @helper
@@ -188,8 +190,7 @@ def _file_posteriors(
     for i in range(found):
         k, q = item(candidates.components, i), item(scores, i) * inverse
         count = item(shares.counts, k)
-        store(shares.rows, k * BATCH + count, row_start)
-        store(shares.posteriors, k * BATCH + count, q * repeats)
+        _file(shares, k * BATCH + count, row_start, q * repeats)
         store(shares.counts, k, count + (q >= np.float32(MIN_POSTERIOR)))
     return (top - np.log(inverse)) * repeats
 
@@ -225,13 +226,23 @@ def _file_all(
         entry = k * BATCH + item(shares.counts, k)
         for row in range(count):
             q = item(scores, k * BLOCK + row) * item(scores, (K + 1) * BLOCK + row)
-            store(shares.rows, entry, (first + row) * width)
-            store(shares.posteriors, entry, q * item(repeats, first + row))
+            _file(shares, entry, (first + row) * width, q * item(repeats, first + row))
             entry += q >= np.float32(MIN_POSTERIOR)
         store(shares.counts, k, entry - k * BATCH)
     for row in range(count):
         log_density += (scores[K, row] - np.log(scores[K + 1, row])) * repeats[first + row]
     return log_density
+
+
+@helper
+def _file(shares: Shares, entry: int, row_start: int, posterior: Float) -> None:
+    store(shares.entries, 2 * entry, row_start)
+    store(shares.entries, 2 * entry + 1, np.float32(posterior).view(np.int32))
+
+
+@helper
+def _filed(shares: Shares, entry: int) -> tuple[int, Float]:
+    return item(shares.entries, 2 * entry), np.int32(item(shares.entries, 2 * entry + 1)).view(np.float32)
 
 
 @helper
@@ -245,6 +256,20 @@ def _exp(x: Any) -> Any:
 
 
 @helper
+def _add_deviations(
+    sums: np.ndarray, share: Float, scales: np.ndarray, deviations: np.ndarray, k: int
+) -> None:
+    """Add a component's sums to a segment's, in units of σ."""
+    (K, D), width = deviations.shape[1:], len(scales)
+    for d in range(0, D, STEP):
+        scale = load(scales, d, STEP)
+        store(sums, d, load(sums, d, STEP) * scale)
+        store(sums, width + d, load(sums, width + d, STEP) * scale * scale - share)
+    add_row(sums, 0, deviations, k * D, D)
+    add_row(sums, width, deviations, (K + k) * D, D)
+
+
+@helper
 def _sum_component(rows: np.ndarray, mixture: Mixture, k: int, shares: Shares, sums: np.ndarray) -> Float:
     """Write Σ q (x − mean) and Σ q (x − mean)² to `sums`, empty the component's list, and return Σ q."""
     width, means, share = rows.shape[1], mixture.means, np.float32(0)
@@ -253,9 +278,9 @@ def _sum_component(rows: np.ndarray, mixture: Mixture, k: int, shares: Shares, s
         s = zeros(rows, STEP), zeros(rows, STEP)
         share, center = np.float32(0), load(means, k * width + d, STEP)
         for entry in entries:
-            q = item(shares.posteriors, entry)
+            row, q = _filed(shares, entry)
             share += q
-            s = _add_weighted(s, q, load(rows, item(shares.rows, entry) + d, STEP) - center)
+            s = _add_weighted(s, q, load(rows, row + d, STEP) - center)
         store(sums, d, s[0])
         store(sums, width + d, s[1])
     for strip in range(0, 0 if width < STRIP else width, STRIP):
@@ -263,8 +288,8 @@ def _sum_component(rows: np.ndarray, mixture: Mixture, k: int, shares: Shares, s
         s0 = s1 = s2 = s3 = s4 = (zeros(rows, LANES), zeros(rows, LANES))
         share, mean = np.float32(0), k * width + d
         for entry in entries:
-            q, row = item(shares.posteriors, entry), item(shares.rows, entry) + d
-            share += q
+            row, q = _filed(shares, entry)
+            row, share = row + d, share + q
             s0 = _add_powers(s0, q, rows, row, means, mean)
             s1 = _add_powers(s1, q, rows, row + LANES, means, mean + LANES)
             s2 = _add_powers(s2, q, rows, row + 2 * LANES, means, mean + 2 * LANES)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gpuenc.kernels.numba_bodies import across_rows, sketch
 from gpuenc.kernels.numba_bodies.across_rows import squared_distances, transpose
-from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, copy_row, multiply, pack, same_rows
+from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, copy_distinct, multiply, pack
 from gpuenc.kernels.numba_bodies.ranking import clear_ranking, cost_to_beat, rank, write_indices
 from gpuenc.kernels.numba_bodies.runtime import Latest, blank, helper, kernel, padded, run, spans, view
 from gpuenc.kernels.numba_bodies.screening import ROUNDING, Screen, bound, kth_best, list_reaching, quantize
@@ -105,17 +105,9 @@ def _nearest(
     rows: np.ndarray,
     scratch: Scratch,
 ) -> None:
-    """Flat areas give runs of equal rows, which are searched once."""
-    place = start
-    while place < stop:
-        count = 0
-        while place < stop and count < BLOCK:
-            if count == 0 or not same_rows(x, place, place - 1):
-                copy_row(x, place, rows, count, x.shape[1])
-                firsts[count] = place
-                count += 1
-            place += 1
-        firsts[count] = place
+    while start < stop:
+        count = copy_distinct(x, start, stop, rows, firsts)
+        start = firsts[count]
         search(rows, codebook, found[:count], scratch)
         for row in range(count):
             for copy in range(firsts[row], firsts[row + 1]):

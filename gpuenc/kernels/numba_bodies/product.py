@@ -40,11 +40,38 @@ def copy_row(source: np.ndarray, row: int, target: np.ndarray, target_row: int, 
 
 
 @helper
+def add_row(source: np.ndarray, start: int, target: np.ndarray, target_start: int, width: int) -> None:
+    """Add `width` values from one flat place on to those from another."""
+    whole = width - width % STEP
+    for d in range(0, whole, STEP):
+        store(target, target_start + d, load(target, target_start + d, STEP) + load(source, start + d, STEP))
+    for d in range(whole, width):
+        store(target, target_start + d, item(target, target_start + d) + item(source, start + d))
+
+
+@helper
 def same_rows(x: np.ndarray, row: int, other: int) -> bool:
     d = 0
     while d < x.shape[1] and x[row, d] == x[other, d]:
         d += 1
     return d == x.shape[1]
+
+
+@helper
+def copy_distinct(x: np.ndarray, start: int, stop: int, block: np.ndarray, firsts: np.ndarray) -> int:
+    """Fill a block with one row of each run of equal rows, such as flat areas give, and count them.
+
+    Run i is the rows from `firsts[i]` up to `firsts[i + 1]`.
+    """
+    place, count = start, 0
+    while place < stop and count < BLOCK:
+        if count == 0 or not same_rows(x, place, place - 1):
+            copy_row(x, place, block, count, x.shape[1])
+            firsts[count] = place
+            count += 1
+        place += 1
+    firsts[count] = place
+    return count
 
 
 @helper

@@ -2,7 +2,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, copy_row, multiply, pack
+from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, copy_distinct, copy_row, multiply, pack
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, padded, run, spans, view
 from gpuenc.kernels.numba_bodies.simd import STEP, load, store
 
@@ -14,7 +14,11 @@ def project(x: Tensor, origin: Tensor, axes: Tensor, bias: Tensor) -> Tensor:
         _project,
         spans(len(x), smallest=2**22 // axes.numel() + BLOCK),
         *(view(x), centre, panels, padded(view(bias), STEP), coordinates),
-        scratch=lambda: (blank(BLOCK, len(centre) + STEP), blank(BLOCK, len(panels) * WIDTH)),
+        scratch=lambda: (
+            blank(BLOCK + 1, dtype=np.int64),
+            blank(BLOCK, len(centre) + STEP),
+            blank(BLOCK, len(panels) * WIDTH),
+        ),
     )
     return torch.from_numpy(coordinates)
 
@@ -28,18 +32,20 @@ def _project(
     panels: np.ndarray,
     bias: np.ndarray,
     coordinates: np.ndarray,
+    firsts: np.ndarray,
     block: np.ndarray,
     products: np.ndarray,
 ) -> None:
-    for first in range(start, stop, BLOCK):
-        count = min(BLOCK, stop - first)
+    while start < stop:
+        count = copy_distinct(x, start, stop, block, firsts)
+        start = firsts[count]
         for row in range(count):
-            copy_row(x, first + row, block, row, x.shape[1])
             _add(block, row, origin, -1)
         multiply(block, count, panels, products)
         for row in range(count):
             _add(products, row, bias, 1)
-            copy_row(products, row, coordinates, first + row, coordinates.shape[1])
+            for copy in range(firsts[row], firsts[row + 1]):
+                copy_row(products, row, coordinates, copy, coordinates.shape[1])
 
 
 @helper

@@ -202,6 +202,20 @@ def where_less(typing: Any, a: Any, b: Any, chosen: Any, other: Any) -> Any:
 
 
 @intrinsic
+def bytes_plus(typing: Any, packed: Any, number: Any) -> Any:
+    """The eight bytes of an integer, lowest first, as int32 lanes with `number` added to each."""
+    kind = Vector(types.int32, 8)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lanes = builder.zext(
+            builder.bitcast(arguments[0], ir.VectorType(ir.IntType(8), 8)), context.get_value_type(kind)
+        )
+        return builder.add(lanes, _spread(context, builder, arguments[1], number, kind))
+
+    return kind(types.int64, number), emit
+
+
+@intrinsic
 def lowest_bit(typing: Any, bits: Any) -> Any:
     """The place of the lowest set bit."""
     return bits(bits), lambda context, builder, _, arguments: builder.cttz(arguments[0], cgutils.true_bit)
