@@ -86,7 +86,8 @@ def read_each(read: Callable[[Any, int], T], items: list[tuple[int, Any]]) -> li
         try:
             results.append((index, read(item, index)))
         except ItemError as error:
-            results.append((index, error))
+            # Its traceback would keep the decoded pictures in a cycle, which commands seldom collect.
+            results.append((index, ItemError(error.item, error.reason)))
     return results
 
 

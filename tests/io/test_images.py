@@ -1,7 +1,9 @@
+import gc
 import pickle
 import struct
 import subprocess
 import sys
+import weakref
 import zlib
 
 import numpy as np
@@ -11,7 +13,7 @@ from PIL import ExifTags, Image
 from sklearn.datasets import load_sample_image
 
 from gpuenc.errors import ItemError
-from gpuenc.io.images import as_picture, read_image
+from gpuenc.io.images import as_picture, read_each, read_image
 
 COLOUR = load_sample_image("china.jpg")[100:160, 100:190].copy()
 GREY = COLOUR[..., 1].copy()
@@ -183,3 +185,15 @@ def test_a_picture_that_is_copied_in_strips_arrives_whole(tmp_path, rng, shape):
     pixels = rng.integers(256, size=shape, dtype=np.uint8)
     Image.fromarray(pixels).save(tmp_path / "large.bmp")
     assert_array_equal(read_image(tmp_path / "large.bmp"), pixels)
+
+
+def test_a_bad_file_keeps_no_picture_waiting_for_the_cycle_collector(tmp_path):
+    paths = [saved(COLOUR, tmp_path / "good.png"), tmp_path / "missing.png"]
+    gc.disable()
+    try:
+        (_, picture), (_, error) = read_each(lambda path, _: read_image(path), list(enumerate(paths)))
+        picture = weakref.ref(picture)
+        assert picture() is None
+    finally:
+        gc.enable()
+    assert "missing.png" in str(error)
