@@ -76,14 +76,16 @@ def on_all_cores(function: Callable[[Any], Any], items: int = CORES) -> Callable
     """Map `function` over items, one item to a core, with BLAS and OpenMP each held to one thread.
 
     For peers this beats threading inside each call, since much of their work is serial. Only the
-    libraries that are already loaded are held. A lone item keeps the libraries' own threads.
+    libraries that are already loaded are held. Where there are fewer items than cores, each
+    gets its share of the libraries' own threads.
     """
     from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
     if items == 1:
         return lambda items: list(map(function, items))
     # OpenMP's limit belongs to the calling thread, so each thread sets its own.
-    pool = ThreadPoolExecutor(CORES, initializer=partial(ThreadpoolController().limit, limits=1))
+    limit = partial(ThreadpoolController().limit, limits=max(CORES // items, 1))
+    pool = ThreadPoolExecutor(CORES, initializer=limit)
     return lambda items: list(pool.map(function, items))
 
 

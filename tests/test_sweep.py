@@ -4,7 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from benchmarks.case import OURS, Job
+from benchmarks.case import OURS, Job, on_all_cores
 from benchmarks.sweep import __main__ as sweep
 from benchmarks.sweep import timing
 from benchmarks.sweep.probe import Probe
@@ -52,3 +52,12 @@ def test_a_bad_pattern_is_refused(pattern, message, capsys):
     with pytest.raises(SystemExit):
         sweep.main([pattern])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("items", "threads"), [(2, 4), (3, 2), (100, 1)])
+def test_a_peer_with_few_items_still_has_the_cores(items, threads, monkeypatch):
+    limits = set()
+    monkeypatch.setattr("benchmarks.case.CORES", 8)
+    monkeypatch.setattr("threadpoolctl.ThreadpoolController.limit", lambda _, **to: limits.add(to["limits"]))
+    assert on_all_cores(abs, items)(range(items)) == list(range(items))
+    assert limits == {threads}

@@ -26,7 +26,7 @@ def ours(images: list[np.ndarray], device: str) -> Job:
 
 
 def vlfeat_phow(images: list[np.ndarray], device: str) -> Job:
-    describe = on_all_cores(lambda image: vlfeat.phow(image, STEP, BIN_SIZES)[1])
+    describe = on_all_cores(lambda image: vlfeat.phow(image, STEP, BIN_SIZES)[1], len(images))
     return Job(lambda: describe(images), lambda: describe(images[:1])[0])
 
 
