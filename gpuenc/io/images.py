@@ -164,7 +164,7 @@ def _as_array(image: Image.Image) -> np.ndarray:
         return np.array(image)
     pixels = np.empty((height, width, bands) if bands > 1 else (height, width), np.uint8)
     for top in range(0, height, rows):
-        pixels[top : top + rows] = image.crop((0, top, width, min(top + rows, height)))
+        pixels[top : top + rows] = np.asarray(image.crop((0, top, width, min(top + rows, height))))
     return pixels
 
 

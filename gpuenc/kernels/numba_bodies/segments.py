@@ -26,7 +26,7 @@ def run_by_segment(
     """
     offsets = view(segments.offsets)
     count, firsts = len(offsets) - 1, offsets.searchsorted([start for start, _ in pieces], "right") - 1
-    sums = [np.zeros((count + len(pieces) - 1, *shape), dtype) for shape, dtype in layouts]
+    sums: list[np.ndarray] = [np.zeros((count + len(pieces) - 1, *shape), dtype) for shape, dtype in layouts]
     tasks = [(*piece, firsts[index], count + index - 1) for index, piece in enumerate(pieces)]
     run(function, tasks, offsets, row_order(segments, pieces[-1][1]), *sums, *shared, scratch=scratch)
     for start, _, segment, spare_slot in tasks:
