@@ -12,12 +12,13 @@ from pathlib import Path
 from benchmarks.case import OURS
 from benchmarks.report import describe_setting, milliseconds, table_of, three_digits
 from benchmarks.source import Load, Source
-from benchmarks.sweep import encodings, estimators, pictures
+from benchmarks.sweep import commands, encodings, estimators, pictures
 from benchmarks.sweep.corpus import Corpus
 from benchmarks.sweep.timing import Timing, measure
 from gpuenc.io.atomic import check_output, write_bytes
 
-PROBES = {probe.name: probe for part in (encodings, estimators, pictures) for probe in part.probes()}
+PARTS = encodings, estimators, pictures, commands
+PROBES = {probe.name: probe for part in PARTS for probe in part.probes()}
 HEADINGS = ("Call", "gpuenc", "Best peer", "Its time", "Ratio", "Difference", "Growth")
 LEGEND = (
     "Ratio is the best peer's time over gpuenc's, and the lowest comes first. Difference is the relative L2 "

@@ -80,6 +80,18 @@ def estimator(name: str, data: Any, device: str) -> Job:
     return Job(encode, lambda: encode()[0])
 
 
+def backward(ours: bool, data: fisher.Input, device: str) -> Job:
+    """The vectors, and their gradients for the rows and the mixture."""
+    import torch
+
+    from benchmarks.torch_peers import fisher_vectors
+    from gpuenc.functional import fisher_vector
+
+    encode = fisher_vector if ours else fisher_vectors
+    leaves = [torch.tensor(array, device=device, requires_grad=True) for array in (data.sets, *data.mixture)]
+    return Job(lambda: torch.autograd.grad(encode(*leaves).sum(), leaves))
+
+
 def soft_vlad(data: words.Input, device: str) -> Job:
     import torch
     from torch.nn.functional import linear, normalize
@@ -125,6 +137,9 @@ def probes() -> Iterator[Probe]:
             yield probe(name, shape, _with_mixture, partial(variant, name), FISHER_PEERS)
         soft = partial(words.ours, "vlad", assignment="soft", sigma=SIGMA)
         yield probe("soft vlad", shape, _with_centers, soft, {"torch": soft_vlad})
+    for shape in (Shape(8, 200, 256, 64), IMAGE):
+        peers = {"torch": partial(backward, False)}
+        yield probe("fisher_vector and its gradients", shape, _with_mixture, partial(backward, True), peers)
     for name, encoding in WORD_ENCODINGS.items():
         function = encoding.__name__
         for shape in (*SHAPES, VOCABULARY):

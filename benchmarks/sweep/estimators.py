@@ -30,6 +30,31 @@ def call(library: str, name: str, settings: dict[str, Any], method: str, data: A
     return one_call(partial(getattr(model, method), rows))
 
 
+def mixture_by_hand(settings: dict[str, Any], data: Any, device: str) -> Job:
+    """scikit-learn's own start would take up to 300 steps of k-means, where gpuenc takes 20."""
+    from sklearn.cluster import KMeans
+    from sklearn.mixture import GaussianMixture
+
+    def fit() -> Any:
+        means = KMeans(settings["n_components"], max_iter=20, random_state=0).fit(data[0]).cluster_centers_
+        start = {"means_init": means, "init_params": "random_from_data"}
+        return GaussianMixture(**settings, **start, covariance_type="diag").fit(data[0])
+
+    return one_call(fit)
+
+
+def search(queries: int, rows: Any, device: str) -> Job:
+    import gpuenc as ge
+
+    return one_call(partial(ge.open_collection(rows[0]).search, rows[0][:queries], 10))
+
+
+def faiss_search(queries: int, rows: Any, device: str) -> Job:
+    import faiss
+
+    return one_call(partial(faiss.knn, rows[0][:queries], rows[0], 10, faiss.METRIC_INNER_PRODUCT))
+
+
 def kernel_svc_by_hand(data: Any, device: str) -> Job:
     import faiss
     from sklearn.multiclass import OneVsRestClassifier
@@ -79,6 +104,8 @@ def _beside_scikit_learn(
         OURS: partial(call, "gpuenc", name, settings, method),
         "scikit-learn": partial(call, f"sklearn.{SCIKIT_LEARN[name]}", name, settings, method),
     }
+    if (name, method) == ("GaussianMixture", "fit"):
+        contenders["scikit-learn"] = partial(mixture_by_hand, settings)
     title = f"{name}.{method}: {_sizes(rows, width, words, dtype)}"
     return Probe(title, partial(_labelled, rows, width, dtype), contenders)
 
@@ -119,6 +146,11 @@ def probes() -> Iterator[Probe]:
         contenders = {OURS: partial(call, "gpuenc", "KernelSVC", {}, "fit"), "faiss": kernel_svc_by_hand}
         yield Probe(
             f"KernelSVC.fit: {_sizes(*shape, None, single)}", partial(_labelled, *shape, single), contenders
+        )
+    for queries in (1, 200):
+        contenders = {OURS: partial(search, queries), "faiss": partial(faiss_search, queries)}
+        yield Probe(
+            f"search: {queries} among 100,000 × 256", partial(_labelled, 100_000, 256, single), contenders
         )
     # No library has the next two methods, so only their growth is judged.
     for name, settings in (("DictionaryPairClassifier", {}), ("DictionaryLearning", DICTIONARY)):

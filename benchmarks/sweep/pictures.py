@@ -1,11 +1,7 @@
-"""Reading and describing one picture, from a thumbnail to 12 megapixels; models on disk; and start-up."""
+"""Reading and describing one picture, from a thumbnail to 12 megapixels."""
 
-import pickle
-import subprocess
-import sys
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,16 +31,30 @@ def vlfeat_one_scale(images: list[np.ndarray], device: str) -> Job:
     return one_call(partial(vlfeat.dense_sift, images[0], 4, 4))
 
 
-def hog(images: list[np.ndarray], device: str) -> Job:
+def extractor(name: str, images: list[np.ndarray], device: str) -> Job:
     import gpuenc as ge
 
-    return one_call(partial(ge.DenseHOG(device=device).transform, [resident(images[0], device)]))
+    return one_call(partial(getattr(ge, name)(device=device).transform, [resident(images[0], device)]))
 
 
 def scikit_image_hog(images: list[np.ndarray], device: str) -> Job:
     from skimage.feature import hog
 
     return one_call(partial(hog, images[0], cells_per_block=(2, 2)))
+
+
+def network(alone: bool, images: list[np.ndarray], device: str) -> Job:
+    """ResNet-18 up to its last map. Random weights take as long as learned ones, and need no download."""
+    import torch
+    from torchvision.models import resnet18
+
+    import gpuenc as ge
+
+    module = torch.nn.Sequential(*list(resnet18().children())[:-2]).eval().requires_grad_(False).to(device)
+    if alone:
+        pixels = torch.as_tensor(images[0], device=device).expand(1, 3, -1, -1)
+        return one_call(partial(module, pixels.contiguous(memory_format=torch.channels_last)))
+    return one_call(partial(ge.DeepFeatures(module, device=device).fit().transform, images))
 
 
 def read(settings: dict[str, Any], path: str, device: str) -> Job:
@@ -63,30 +73,6 @@ def pillow(settings: dict[str, Any], path: str, device: str) -> Job:
     return one_call(decode)
 
 
-def stored(action: str, data: pipeline.Input, device: str) -> Job:
-    import gpuenc as ge
-
-    load = partial(ge.load, data.model, device=device)
-    return one_call(load if action == "load" else partial(ge.save, load(), data.model.with_name("copy")))
-
-
-def pickled(action: str, data: pipeline.Input, device: str) -> Job:
-    """The same model by `pickle`, which checks nothing and does not wait for the disk."""
-    import gpuenc as ge
-
-    model, path = ge.load(data.model, device=device), data.model.with_name("pickled")
-    path.write_bytes(pickle.dumps(model))
-    if action == "load":
-        return one_call(lambda: pickle.loads(path.read_bytes()))
-    return one_call(lambda: path.write_bytes(pickle.dumps(model)))
-
-
-def python(arguments: list[str], data: pipeline.Input, device: str) -> Job:
-    names = {"MODEL": data.model, "PICTURE": data.paths[0], "OUT": data.model.with_name("one.npy")}
-    command = [sys.executable, *(str(names.get(argument, argument)) for argument in arguments)]
-    return one_call(partial(subprocess.run, command, check=True, capture_output=True))
-
-
 def _pixels(size: tuple[int, int], corpus: Corpus) -> list[np.ndarray]:
     return [corpus.pixels(*size)]
 
@@ -96,7 +82,7 @@ def _jpeg(size: tuple[int, int], corpus: Corpus) -> str:
 
 
 def _model(size: tuple[int, int], corpus: Corpus) -> pipeline.Input:
-    return pipeline.input_for(corpus.source)._replace(paths=[corpus.jpeg(*size)], collection=Path())
+    return pipeline.input_for(corpus.source)._replace(paths=[corpus.jpeg(*size)])
 
 
 def probes() -> Iterator[Probe]:
@@ -109,7 +95,7 @@ def probes() -> Iterator[Probe]:
             "VLFeat": partial(three_scales, sift.vlfeat_phow),
         },
         "dense_sift": {OURS: one_scale, "VLFeat": vlfeat_one_scale},
-        "DenseHOG": {OURS: hog, "scikit-image": scikit_image_hog},
+        "DenseHOG": {OURS: partial(extractor, "DenseHOG"), "scikit-image": scikit_image_hog},
     }.items():
         for size in (THUMBNAIL, ORDINARY, LARGE):
             yield Probe(named(name, size), partial(_pixels, size), contenders)
@@ -124,19 +110,8 @@ def probes() -> Iterator[Probe]:
     for size in (THUMBNAIL, ORDINARY, HUGE):
         contenders = {OURS: pipeline.ours, pipeline.PEERS: pipeline.glued_peers}
         yield Probe(named("ImageEncoder, one JPEG", size), partial(_model, size), contenders)
-    for action in ("save", "load"):
-        contenders = {OURS: partial(stored, action), "pickle": partial(pickled, action)}
-        yield Probe(f"{action}: the encoder of `fisher`", partial(_model, ORDINARY), contenders)
-    for name, arguments, imports in (
-        ("gpuenc --help", ["--help"], "typer"),
-        (
-            "gpuenc encode: one JPEG",
-            ["encode", "MODEL", "PICTURE", "-o", "OUT"],
-            "torch, sklearn.base, numba",
-        ),
-    ):
-        contenders = {
-            OURS: partial(python, ["-m", "gpuenc", *arguments]),
-            "its imports alone": partial(python, ["-c", f"import {imports}"]),
-        }
-        yield Probe(name, partial(_model, ORDINARY), contenders)
+    for size in (THUMBNAIL, ORDINARY):
+        for name, peer in (("KorniaSIFT", {"kornia": sift.kornia}), ("FusedFeatures", {})):
+            yield Probe(named(name, size), partial(_pixels, size), {OURS: partial(extractor, name), **peer})
+        contenders = {OURS: partial(network, False), "its network alone": partial(network, True)}
+        yield Probe(named("DeepFeatures", size), partial(_pixels, size), contenders)

@@ -106,7 +106,7 @@ def _tall_axes(rows: Rows, count: int) -> tuple[Tensor, Tensor, Tensor]:
     origin = rows.take(np.linspace(0, N - 1, 256)).double().mean(dim=0)  # so that one pass will do
     total, scatter = origin.new_zeros(D), origin.new_zeros(D, D)
     for _, x in rows.blocks():
-        for part in chunks(len(x), min(4 * D, 512), x.device):
+        for part in chunks(len(x), min(4 * D, 1024), x.device):
             sums, products = scatter_about(x[part], origin)
             total, scatter = total + sums, scatter.add_(products)
     mean, scatter = origin + total / N, scatter.addr_(total, total, alpha=-1 / N)
