@@ -52,11 +52,12 @@ class Operator(Generic[P, R]):
         self.function, self.name = function, function.__name__.lstrip("_")
         self.defaults = {name: parameter.default for name, parameter in parameters.items()}
         self.forms = [forms[hints[name]] for name in parameters]
-        self.parameters = ", ".join(
-            f"{kind} {name}{place or ''}"
+        kinds = {
+            f"{name}{place or ''}": kind
             for name, form in zip(parameters, self.forms, strict=True)
             for place, kind in enumerate(form.types)
-        )
+        }
+        self.flat_names, self.parameters = list(kinds), ", ".join(f"{kinds[name]} {name}" for name in kinds)
         result = hints["return"]
         self.record = result if hasattr(result, "_fields") else None
         results = ["Tensor"] * len(getattr(result, "_fields", get_args(result))) or ["Tensor"]

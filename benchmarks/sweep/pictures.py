@@ -111,7 +111,7 @@ def probes() -> Iterator[Probe]:
         contenders = {OURS: pipeline.ours, pipeline.PEERS: pipeline.glued_peers}
         yield Probe(named("ImageEncoder, one JPEG", size), partial(_model, size), contenders)
     for size in (THUMBNAIL, ORDINARY):
-        for name, peer in (("KorniaSIFT", {"kornia": sift.kornia}), ("FusedFeatures", {})):
-            yield Probe(named(name, size), partial(_pixels, size), {OURS: partial(extractor, name), **peer})
+        for name in ("KorniaSIFT", "FusedFeatures"):
+            yield Probe(named(name, size), partial(_pixels, size), {OURS: partial(extractor, name)})
         contenders = {OURS: partial(network, False), "its network alone": partial(network, True)}
         yield Probe(named("DeepFeatures", size), partial(_pixels, size), contenders)

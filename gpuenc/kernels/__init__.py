@@ -27,7 +27,12 @@ nearest = Primitive(neighbors.nearest, "numba", on_request=["triton"])
 sum_residuals = Primitive(residuals.sum_residuals, "numba", "triton", pieces=pieces.sum_residuals)
 sum_clusters = Primitive(clusters.sum_clusters, "numba", constant=[1, 2])
 mixture_moments = Primitive(
-    moments.mixture_moments, "numba", on_request=["triton"], pieces=pieces.mixture_moments, constant=[2]
+    moments.mixture_moments,
+    "numba",
+    on_request=["triton"],
+    pieces=pieces.mixture_moments,
+    constant=[2],
+    backward_in=["numba"],
 )
 mixture_densities = Primitive(moments.mixture_densities, pieces=pieces.by_rows)
 likeliest = Primitive(components.likeliest, "numba")

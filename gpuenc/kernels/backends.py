@@ -44,7 +44,7 @@ _FORMS = {
 def use_backend(name: str) -> Iterator[None]:
     """Run every primitive on "torch", "numba" or "triton" within the block, whatever GPUENC_BACKEND says.
 
-    A back end that cannot run on this machine is an error. The torch body still serves float64,
+    A back end that cannot run on this machine is an error. The torch body still serves float64, most
     backward passes, and any primitive that lacks the body asked for.
     """
     check_choice("the back end", name, BACKENDS)
@@ -72,6 +72,7 @@ class Primitive(Generic[P, R]):
 
     It is also the operator `torch.ops.gpuenc.<name>`, with the function of that name in `shapes.py`.
     Its backward pass takes the torch body in `pieces`, and leaves out the results that are `constant`.
+    A back end in `backward_in` has its own: `<name>_gradients` in `<module>_gradients.py`.
     """
 
     def __init__(
@@ -81,6 +82,7 @@ class Primitive(Generic[P, R]):
         on_request: Sequence[str] = (),
         pieces: Callable[..., Iterable[Piece]] = whole,
         constant: Sequence[int] = (),
+        backward_in: Sequence[str] = (),
     ) -> None:
         self.name, self.__doc__ = torch_body.__name__, torch_body.__doc__
         self.module = torch_body.__module__.rpartition(".")[2]
@@ -88,7 +90,8 @@ class Primitive(Generic[P, R]):
         self.backends = (*self.defaults, *on_request)
         best_body: Callable[..., R] = wraps(torch_body)(partial(self._run))
         self.operator = Operator(best_body, lambda *args: getattr(shapes, self.name)(*args), _FORMS)
-        Gradient(self.operator, torch_body, pieces, constant)
+        self.backward_in = backward_in
+        Gradient(self.operator, torch_body, pieces, constant, self._backward_body)
         PRIMITIVES.append(self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -99,13 +102,21 @@ class Primitive(Generic[P, R]):
 
     def _run(self, *args: Any, **kwargs: Any) -> R:
         data = args[0]
-        backend = self.backend_on(data.device)
-        if data.dtype == torch.float64 or data.numel() == 0:
-            backend = "torch"
+        backend = self._backend_for(data)
         if backend == "triton" and data.is_cuda:
             with torch.cuda.device(data.device):  # Triton launches on the current device, not the data's
                 return self.body(backend)(*args, **kwargs)
         return self.body(backend)(*args, **kwargs)
+
+    def _backward_body(self, data: Tensor) -> Callable[..., dict[str, Tensor]] | None:
+        if not self.backward_in or (backend := self._backend_for(data)) not in self.backward_in:
+            return None
+        module = import_module(f"gpuenc.kernels.{backend}_bodies.{self.module}_gradients")
+        return getattr(module, f"{self.name}_gradients")
+
+    def _backend_for(self, data: Tensor) -> str:
+        backend = self.backend_on(data.device)
+        return "torch" if data.dtype == torch.float64 or data.numel() == 0 else backend
 
     def backend_on(self, device: torch.device) -> str:
         backend = _requested.get() or os.environ.get("GPUENC_BACKEND")

@@ -16,7 +16,8 @@ from gpuenc.operators import Operator, register
 class Gradient:
     """Gives `operator` its derivative, through a second operator, `torch.ops.gpuenc.<name>_backward`.
 
-    The results whose places are listed as `constant` have none.
+    The results whose places are listed as `constant` have none. `own_body` may offer, for a first argument,
+    a function that takes the cotangents and the arguments, and gives all gradients by name.
     """
 
     def __init__(
@@ -25,7 +26,9 @@ class Gradient:
         torch_body: Callable[..., Any],
         pieces: Callable[..., Iterable[Piece]],
         constant: Sequence[int],
+        own_body: Callable[[Tensor], Callable[..., dict[str, Tensor]] | None] = lambda _: None,
     ) -> None:
+        self.own_body = own_body
         self.operator, self.torch_body, self.pieces, self.constant = operator, torch_body, pieces, constant
         self.op = register(
             f"{operator.name}_backward",
@@ -55,6 +58,9 @@ class Gradient:
     @torch.inference_mode(False)  # this brings back autograd, which the dispatcher hides from an operator
     def _first_order(self, cotangents: list[Tensor | None], wanted: list[int], *flat: Any) -> list[Tensor]:
         leaves = [part.detach().contiguous() if isinstance(part, Tensor) else part for part in flat]
+        if body := self.own_body(leaves[0]):
+            found = body(cotangents, *self.operator.rebuild(leaves))
+            return [found[self.operator.flat_names[place]].contiguous() for place in wanted]
         shared = [leaves[place].requires_grad_() for place in wanted if place > 0]
         totals = [flat[place].new_zeros(flat[place].shape) for place in wanted]
         first, *others = self.operator.rebuild(leaves)
