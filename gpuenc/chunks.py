@@ -60,6 +60,16 @@ def batches(items: Iterable[T], cost: Callable[[T], int], limit: int) -> Iterato
         yield batch
 
 
+def tapered(groups: Iterable[list[T]], total: int, workers: int) -> Iterator[list[T]]:
+    """Cut the last groups of `total` items ever smaller, so that the workers end together."""
+    for group in groups:
+        while group:
+            size = max(1, total // (2 * workers))
+            part, group = group[:size], group[size:]
+            total -= len(part)
+            yield part
+
+
 class Halving(Generic[T, R]):
     """Works on batches. When one runs out of GPU memory, it and all later ones are cut to half its cost."""
 

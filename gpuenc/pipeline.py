@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from gpuenc.arrays import Device, device_of, download_ahead, resolve_device, to_numpy
-from gpuenc.chunks import Halving, batch_budget, within_free_memory
+from gpuenc.chunks import Halving, batch_budget, tapered, within_free_memory
 from gpuenc.codebooks.pca import PCA
 from gpuenc.descriptors import Descriptors
 from gpuenc.encoders.base import Encoder
@@ -180,7 +180,7 @@ class ImageEncoder(TransformerMixin, Estimator):
         small = side and features.footprint(side, side) < limit / cores
         results: Generator[Iterable[tuple[list[Numbered], T | None]], None, None]
         if device.type == "cpu" and small and len(order) >= 8 * cores:
-            shares = features.batches(loaded, limit // cores, reserve)
+            shares = tapered(features.batches(loaded, limit // cores, reserve), len(order), cores)
             results = map_ahead(lambda batch: list(work(batch)), shares, cores)
         else:
             results = (work(batch) for batch in features.batches(loaded, limit, reserve))

@@ -1,10 +1,12 @@
 import threading
+from itertools import pairwise
 
 import pytest
 import torch
 
+from gpuenc.chunks import tapered
 from gpuenc.kernels.numba_bodies import team
-from gpuenc.kernels.numba_bodies.runtime import run
+from gpuenc.kernels.numba_bodies.runtime import run, spans
 
 
 @pytest.fixture(params=["torch's threads", "new threads"], autouse=True)
@@ -38,3 +40,19 @@ def test_an_error_in_any_thread_reaches_the_caller_and_leaves_the_threads_usable
     run(done.append, [(task,) for task in range(100)])
     assert sorted(done) == list(range(100))
     assert torch.ones(10**6).sum() == 10**6
+
+
+@pytest.mark.parametrize("count", [0, 1, 25, 119, 120, 10**7])
+def test_spans_cover_every_row_once(count):
+    pieces = spans(count, smallest=10)
+    assert (pieces[0][0], pieces[-1][1]) == (0, count)
+    assert all(earlier[1] == later[0] for earlier, later in pairwise(pieces))
+    assert len(pieces) <= 30
+    assert min(stop - start for start, stop in pieces) >= min(count, 10)
+
+
+def test_tapered_groups_keep_their_items_in_order():
+    groups = [list(range(start, start + 8)) for start in range(0, 40, 8)]
+    parts = list(tapered(groups, 40, workers=2))
+    assert [item for part in parts for item in part] == list(range(40))
+    assert (parts[0], parts[-1]) == (groups[0], [39])

@@ -72,9 +72,14 @@ def padded(array: np.ndarray, multiple: int, fill: float = 0) -> np.ndarray:
 def spans(count: int, smallest: int) -> list[tuple[int, int]]:
     """Cut range(count) into a few (start, stop) pairs for each thread, none much under `smallest`."""
     threads = torch.get_num_threads()
-    pieces = max(1, min(count // smallest, 4 * threads))
-    pieces -= pieces % threads if pieces > threads else 0
-    return list(pairwise(count * piece // pieces for piece in range(pieces + 1)))
+    if threads == 1 or count < 4 * threads * smallest:
+        pieces = max(1, min(count // smallest, threads))
+        return list(pairwise(count * piece // pieces for piece in range(pieces + 1)))
+    # Rows differ in cost, so the spans shrink towards the end, and no thread is left with a long one.
+    cuts, smallest = [0], max(smallest, count // (32 * threads))
+    while (left := count - cuts[-1]) >= 2 * smallest:
+        cuts.append(cuts[-1] + max(smallest, left // (2 * threads)))
+    return list(pairwise([*cuts, count]))
 
 
 def run(
