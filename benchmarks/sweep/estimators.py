@@ -136,7 +136,7 @@ def probes() -> Iterator[Probe]:
         yield _beside_scikit_learn("GaussianMixture", method, 100_000, 64, 64)
     for shape in ((1000, 16, 8), (200_000, 128, 80), (10_000, 1536, 128), (500, 32_768, 256)):
         yield _beside_scikit_learn("PCA", "fit", *shape)
-    for shape in ((200_000, 128, 80), (10_000, 1536, 128), (100_000, 128, 80, double)):
+    for shape in ((200_000, 128, 80), (10_000, 1536, 128), (300, 32_768, 256), (100_000, 128, 80, double)):
         yield _beside_scikit_learn("PCA", "transform", *shape)
     for shape in ((200, 16), (50_000, 16), (5000, 512), (200, 32_768)):
         yield _beside_scikit_learn("LinearSVC", "fit", *shape)

@@ -17,6 +17,8 @@ from gpuenc.parameters import check_flags, check_integer, check_number
 from gpuenc.products import scatter_about
 from gpuenc.rows import Rows
 
+LARGE_AXES = 2**20  # values, as in a PCA of whole vectors
+
 
 class PCA(TransformerMixin, Estimator):
     """Project rows, or the values of `Descriptors`, onto their directions of largest variance.
@@ -88,16 +90,20 @@ class PCA(TransformerMixin, Estimator):
 
     def project(self, x: Tensor) -> Tensor:
         """`transform` for checked rows, on their own device."""
-        axes, variances = self.components_, self.explained_variance_
-        if self.whiten:
-            deviations = self._deviations()
-            axes = axes / np.where(deviations > 0, deviations, np.inf)[:, None]
+        axes, deviations = self.components_, self._deviations()[:, None]
+        divisors = np.where(deviations > 0, deviations, np.inf)
+        far = self.mean_ @ self.mean_ > 100 * self.explained_variance_.sum()
+        if axes.size > LARGE_AXES and not far:  # a pass over these would take as long as a batch's product
+            coordinates = _project(x, self.mean_, axes, np.zeros(len(axes)))
+            return coordinates / send(divisors.T, x.device, x.dtype) if self.whiten else coordinates
         # Only data far from zero needs centring first. Without it, the zero descriptors of flat areas land on
         # the same bits on every device, which matters to the very narrow Gaussian that takes them.
-        far = self.mean_ @ self.mean_ > 100 * variances.sum()
-        origin = (self.mean_ * far).astype(np.float32)
-        parameters = origin, axes, (axes * (origin - self.mean_)).sum(axis=1)
-        return kernels.project(x, *(send(array, x.device, x.dtype) for array in parameters))
+        axes, origin = axes / divisors if self.whiten else axes, (self.mean_ * far).astype(np.float32)
+        return _project(x, origin, axes, (axes * (origin - self.mean_)).sum(axis=1))
+
+
+def _project(x: Tensor, *parameters: np.ndarray) -> Tensor:
+    return kernels.project(x, *(send(array, x.device, x.dtype) for array in parameters))
 
 
 def _tall_axes(rows: Rows, count: int) -> tuple[Tensor, Tensor, Tensor]:

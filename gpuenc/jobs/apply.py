@@ -18,7 +18,7 @@ from gpuenc.pipeline import ImageEncoder
 
 Batch = tuple[np.ndarray, np.ndarray]  # places in the data set, and their vectors
 
-# A classifier reads all its weights for each batch, and they can outweigh a hundred vectors.
+# A classifier or a PCA reads all its weights for each batch, and they can outweigh a hundred vectors.
 _ROWS_TO_SCORE = 64
 
 
@@ -47,7 +47,8 @@ def encode_batches(
     _check_kind(encoder, data)
     with monitor.stage(f"{verb} {len(data):,} images") as progress:
         on_error = monitor.skipper(data.ids)
-        for places, vectors in encoder.transform_batches(data.items, on_error=on_error, progress=progress):
+        batches = encoder.transform_batches(data.items, on_error=on_error, progress=progress)
+        for places, vectors in _joined(batches, _ROWS_TO_SCORE) if others else batches:
             for step in others:
                 vectors = step.transform(vectors)
             yield places, vectors

@@ -80,3 +80,12 @@ def test_descriptors_keep_their_positions(rng):
     reduced = ge.PCA(2).fit_transform(sets)
     assert torch.equal(reduced[1], ge.PCA(2).fit_transform(sets.values)[20:])
     assert torch.equal(reduced.positions, sets.positions)
+
+
+@pytest.mark.parametrize("whiten", [False, True])
+@pytest.mark.parametrize("offset", [1, 1e4])
+def test_axes_too_large_to_pack(rng, device, whiten, offset):
+    x = rng.normal(offset, size=(60, 30_000)).astype(np.float32)
+    model = ge.PCA(40, whiten=whiten, device=device).fit(x)
+    deviations = np.sqrt(model.explained_variance_) if whiten else 1
+    assert distance(model.transform(x), (x - model.mean_) @ model.components_.T / deviations) < 1e-5
