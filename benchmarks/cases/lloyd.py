@@ -20,7 +20,8 @@ class Input(NamedTuple):
 def prepare(source: Source) -> tuple[Input, np.ndarray]:
     rows, count = source.rows, source.load.clusters
     # Distinct rows leave no cluster empty in the first step, where each contender has its own repair.
-    candidates = rows[: 8 * count]
+    # A zero row lies equally far from all unit rows, so it needs a centre of its own.
+    candidates = np.vstack([rows[rows.any(axis=1).argmin()], rows[: 8 * count]])
     _, distinct = np.unique(candidates.round(2), axis=0, return_index=True)
     start = candidates[np.sort(distinct)[:count]]
     return Input(rows, start, source.load.lloyd_steps), references.lloyd_centers(rows, start)

@@ -109,9 +109,11 @@ def _project(x: Tensor, *parameters: np.ndarray) -> Tensor:
 def _tall_axes(rows: Rows, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, all eigenvalues of the scatter matrix, largest first, and its first `count` axes."""
     N, D = rows.shape
-    origin = rows.take(np.linspace(0, N - 1, 256)).double().mean(dim=0)  # so that one pass will do
-    total, scatter = origin.new_zeros(D), origin.new_zeros(D, D)
-    for _, x in rows.blocks():
+    origin, total = torch.zeros(2, D, dtype=torch.float64, device=rows.device)
+    scatter = origin.new_zeros(D, D)
+    for place, x in rows.blocks():
+        if place.start == 0:  # a point near the mean keeps the digits, and saves a pass
+            origin = x[:: len(x) // 256 + 1].double().mean(dim=0)
         for part in chunks(len(x), min(4 * D, 1024), x.device):
             sums, products = scatter_about(x[part], origin)
             total, scatter = total + sums, scatter.add_(products)
