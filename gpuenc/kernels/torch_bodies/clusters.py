@@ -1,7 +1,6 @@
-import torch
 from torch import Tensor
 
-from gpuenc import kernels
+from gpuenc import kernels, normalize
 from gpuenc.kernels.layout import Clusters, Segments
 
 
@@ -13,8 +12,7 @@ def sum_clusters(x: Tensor, segments: Segments, centers: Tensor, unit_rows: bool
     """
     count, (K, D) = len(segments.offsets) - 1, centers.shape
     if unit_rows:
-        lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True)
-        x = x * ((lengths > 0) / lengths.masked_fill(lengths == 0, 1))
+        x = normalize.unit_rows(x)
     words = kernels.nearest(x, centers, 1)[:, 0]
     keys = words if segments.order is None else words[segments.order]
     if count > 1:
