@@ -36,6 +36,11 @@ def calls():
     words = torch.zeros(64, 5, dtype=torch.int64)
     yield kernels.solve_locally, (x, x, words, words == 0, 1e-4)
     yield kernels.additive_gram, (x, x, False)
+    links = torch.zeros(65, dtype=torch.int64), words, torch.rand(64, 5)
+    yield (
+        kernels.lasso,
+        (x, torch.rand(1024, 128), 0.1, torch.arange(1), words.int(), 0 * x[:, :5], x[0], *links),
+    )
     for D, support in ((80, torch.zeros(64, 15, dtype=torch.int64)), (128, None), (512, None)):
         table = torch.rand(256, D)
         yield kernels.mixture_moments, (torch.rand(64, D), segments, torch.rand(256), table, table, support)

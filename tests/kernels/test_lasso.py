@@ -7,12 +7,6 @@ from gpuenc import kernels
 from tests.sparse import unit_rows
 
 
-@pytest.fixture(autouse=True)
-def _has_a_body_of_its_own(body):
-    if body.backend not in kernels.lasso.backends:
-        pytest.skip("the torch body serves this back end")
-
-
 def dense(words, values, K):
     codes = np.zeros((len(words), K))
     np.add.at(codes, (np.arange(len(words))[:, None], words), values)
@@ -51,11 +45,13 @@ def check(body, x, atoms, alpha, rows=None, start=None, ridge=None, links=None, 
 )
 @pytest.mark.parametrize("N", [1, 101])
 def test_any_shape(body, rng, N, K, D):
+    if body.interpreted and (N > 1 or K * D > 1000):
+        pytest.skip("too slow in Triton's interpreter")
     check(body, unit_rows(rng, N, D), unit_rows(rng, K, D), 0.1 / np.sqrt(np.sqrt(D)))
 
 
 def test_strongly_correlated_atoms_and_zero_rows(body, rng):
-    x = unit_rows(rng, 100, 32, positive=True)
+    x = unit_rows(rng, 2 if body.interpreted else 100, 32, positive=True)
     x[::4] = 0
     _, values = check(body, x, unit_rows(rng, 300, 32, positive=True), 0.02)
     assert not values[::4].any()
@@ -63,28 +59,44 @@ def test_strongly_correlated_atoms_and_zero_rows(body, rng):
 
 def test_copied_and_zero_atoms(body, rng):
     atoms = unit_rows(rng, 20, 8)
-    check(body, unit_rows(rng, 50, 8), np.vstack([atoms, atoms, -atoms, 0 * atoms]), 0.02)
+    check(
+        body,
+        unit_rows(rng, 2 if body.interpreted else 50, 8),
+        np.vstack([atoms, atoms, -atoms, 0 * atoms]),
+        0.02,
+    )
 
 
 def test_a_tiny_alpha_fills_the_whole_rank(body, rng):
-    _, values = check(body, 512 * unit_rows(rng, 6, 70), unit_rows(rng, 200, 70), 0.05, tolerance=5e-3)
-    assert (values != 0).sum(axis=1).max() == 70
+    N, K, D = (1, 20, 8) if body.interpreted else (6, 200, 70)
+    _, values = check(body, 512 * unit_rows(rng, N, D), unit_rows(rng, K, D), 0.05, tolerance=5e-3)
+    assert (values != 0).sum(axis=1).max() == D
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1e12])
 def test_any_scale(body, rng, scale):
-    check(body, unit_rows(rng, 20, 8) * np.float32(scale), unit_rows(rng, 30, 8), 0.1 * scale)
+    x = unit_rows(rng, 1 if body.interpreted else 20, 8) * np.float32(scale)
+    check(body, x, unit_rows(rng, 30, 8), 0.1 * scale)
 
 
 @pytest.mark.parametrize("alpha", [0.05, 0.002])
 def test_chosen_rows_from_a_start_with_a_ridge_and_links(body, rng, alpha):
-    x, atoms = unit_rows(rng, 60, 12), unit_rows(rng, 90, 12)
-    start = check(body, unit_rows(rng, 60, 12), atoms, 0.1)
-    offsets = np.append(0, rng.integers(0, 4, 60).cumsum())
-    links = offsets, rng.integers(0, 60, (offsets[-1], 5)), 0.05 * unit_rows(rng, offsets[-1], 5)
-    ridge = (rng.random(60) * rng.integers(0, 2, 60)).astype(np.float32)
+    N, K = (3, 10) if body.interpreted else (60, 90)
+    x, atoms = unit_rows(rng, N, 12), unit_rows(rng, K, 12)
+    start = check(body, unit_rows(rng, N, 12), atoms, 0.1)
+    offsets = np.append(0, rng.integers(0, 4, N).cumsum())
+    links = offsets, rng.integers(0, N, (offsets[-1], 5)), 0.05 * unit_rows(rng, offsets[-1], 5)
+    ridge = (rng.random(N) * rng.integers(0, 2, N)).astype(np.float32)
     ridge[np.diff(offsets) > 0] += 0.1  # without it, a pull could make the objective unbounded
-    check(body, x, atoms, alpha, rng.permutation(60)[:45], start, ridge, links)
+    check(body, x, atoms, alpha, rng.permutation(N)[: N * 3 // 4], start, ridge, links)
+
+
+def test_codes_too_wide_for_any_kernel_beside_narrow_ones(body, rng):
+    if body.interpreted:
+        pytest.skip("too slow in Triton's interpreter")
+    ridge = np.float32([1, 0, 1, 0])
+    _, values = check(body, unit_rows(rng, 4, 8), unit_rows(rng, 200, 8), 0.002, ridge=ridge)
+    assert ((values != 0).sum(axis=1) > 128).tolist() == [True, False, True, False]
 
 
 def test_no_rows(body, rng):

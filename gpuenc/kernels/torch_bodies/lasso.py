@@ -1,3 +1,6 @@
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -8,7 +11,6 @@ ROUNDING = 1e-13  # of a correlation, relative to the sizes of its terms
 MIN_PIVOT = 1e-12  # relative; a dependent atom then causes a long step, which pushes another out
 
 
-@torch.no_grad()
 def lasso(
     x: Tensor,
     atoms: Tensor,
@@ -28,16 +30,23 @@ def lasso(
     `link_rows` and `link_weights`. Returns the new codes of `rows` in the same form, as wide as they
     need to be, and how far each objective fell.
     """
-    K, D = atoms.shape
+    links = link_offsets, link_rows, link_weights
+    return lasso_by(_subtract_pull, feature_sign, x, atoms, alpha, rows, words, values, ridge, *links)
+
+
+@torch.no_grad()
+def lasso_by(
+    subtract_pull: Callable[..., None], solve: Callable[..., tuple[Tensor, Tensor, Tensor]], *arguments: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`lasso` in chunks of rows, by these functions in place of `_subtract_pull` and `feature_sign`."""
+    x, atoms, alpha, rows, words, values, ridge, *links = arguments
     B, parts = atoms.double(), []
-    lines = len(link_rows) // max(len(x), 1) * link_rows.shape[1]
-    for chunk in chunks(len(rows), max(K, 16 * D, lines * words.shape[1]), x.device):
+    for chunk in chunks(len(rows), max(len(atoms), words.shape[1]), x.device):
         own = rows[chunk]
         start, ridges = (words[own].long(), values[own].double()), ridge[own, None].double()
-        targets = x[own].double() @ B.T - _pull(own, words, values, link_offsets, link_rows, link_weights, K)
-        parts.append(
-            _feature_sign(targets.scatter_add_(1, start[0], ridges * start[1]), B, alpha, ridges, *start)
-        )
+        targets = (x[own].double() @ B.T).scatter_add_(1, start[0], ridges * start[1])
+        subtract_pull(targets, own, words, values, *links)
+        parts.append(solve(targets, B, alpha, ridges, *start))
 
     width = max([1, *(part[0].shape[1] for part in parts)])
     found = words.new_zeros(len(rows), width), x.new_zeros(len(rows), width), x.new_zeros(len(rows), 1)
@@ -46,34 +55,60 @@ def lasso(
     return found[0], found[1], found[2][:, 0]
 
 
-def _pull(
-    rows: Tensor, words: Tensor, values: Tensor, offsets: Tensor, others: Tensor, weights: Tensor, K: int
-) -> Tensor:
-    """(len(rows), K) dense Σⱼ wᵢⱼ sⱼ."""
-    pull = values.new_zeros(len(rows) * K, dtype=torch.float64)
-    if len(others):
-        owner = torch.repeat_interleave(offsets[rows + 1] - offsets[rows])
-        line = (
-            offsets[rows][owner]
-            + torch.arange(len(owner), device=rows.device)
-            - torch.searchsorted(owner, owner)
-        )
-        places = owner[:, None, None] * K + words[others[line]]
-        add_rows(pull, places.flatten(), (weights[line, :, None].double() * values[others[line]]).flatten())
-    return pull.view(-1, K)
+def _subtract_pull(
+    targets: Tensor,
+    rows: Tensor,
+    words: Tensor,
+    values: Tensor,
+    offsets: Tensor,
+    others: Tensor,
+    weights: Tensor,
+) -> None:
+    """Take Σⱼ wᵢⱼ sⱼ from the (len(rows), K) `targets`."""
+    if len(others) == 0:
+        return
+    for chunk in chunks(len(rows), 1 + others.numel() // len(words) * words.shape[1], rows.device):
+        firsts = offsets[rows[chunk]]
+        owner = torch.repeat_interleave(offsets[rows[chunk] + 1] - firsts)
+        line = firsts[owner] + torch.arange(len(owner), device=rows.device) - torch.searchsorted(owner, owner)
+        places = owner[:, None, None] * targets.shape[1] + words[others[line]]
+        pulls = weights[line, :, None].double() * values[others[line]]
+        add_rows(targets[chunk].view(-1), places.flatten(), -pulls.flatten())
 
 
-def _feature_sign(
-    targets: Tensor, atoms: Tensor, alpha: float, ridge: Tensor, words: Tensor, values: Tensor
+def feature_sign(
+    targets: Tensor,
+    atoms: Tensor,
+    alpha: float,
+    ridge: Tensor,
+    words: Tensor,
+    values: Tensor,
+    wanted: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Minimise ½ c (B Bᵀ + ridge I) cᵀ − c · target + α|c|₁ for all rows at once (Lee et al., 2007).
+    """Minimise ½ c (B Bᵀ + ridge I) cᵀ − c · target + α|c|₁ for all `wanted` rows (Lee et al., 2007).
 
     Each round heads for the minimum under the present signs, and stops where a value reaches zero. A row
     that got all the way takes in its most correlated atom in the next round, or is done.
     """
-    N, largest_square = len(targets), atoms.square().sum(dim=1).max()
-    falls, waiting = targets.new_zeros(N, 1), torch.arange(N, device=targets.device)
-    arrived = ~values.any(dim=1, keepdim=True)
+    falls = targets.new_zeros(len(targets), 1)
+    rows = torch.arange(len(targets), device=targets.device) if wanted is None else wanted.nonzero()[:, 0]
+    for chunk in chunks(len(rows), 16 * atoms.shape[1], targets.device):
+        words, values = _improve(rows[chunk], targets, atoms, alpha, ridge, words, values, falls)
+    width = int(values.any(dim=0).sum())
+    return words[:, :width], values[:, :width], falls
+
+
+def _improve(
+    waiting: Tensor,
+    targets: Tensor,
+    atoms: Tensor,
+    alpha: float,
+    ridge: Tensor,
+    words: Tensor,
+    values: Tensor,
+    falls: Tensor,
+) -> tuple[Tensor, Tensor]:
+    largest_square, arrived = atoms.square().sum(dim=1).max(), ~values[waiting].any(dim=1, keepdim=True)
     for _ in range(16 * len(atoms) + 64):  # a bound that only rounding could reach
         if values[:, -1].any():
             words, values = pad(words, (0, 4)), pad(values, (0, 4))
@@ -104,8 +139,7 @@ def _feature_sign(
         waiting, arrived = waiting[going], reach[going] == 1
         if len(waiting) == 0:
             break
-    width = int(values.any(dim=0).sum())
-    return words[:, :width], values[:, :width], falls
+    return words, values
 
 
 def _newton_step(chosen: Tensor, ridge: Tensor, slopes: Tensor) -> Tensor:
