@@ -1,9 +1,10 @@
-"""Mixture moments in three kernels, like attention with the components as queries.
+"""Mixture moments in four kernels, like attention with the components as queries.
 
-1. `_normalize` finds each row's log-density, and writes its features (z, z²) in float16 parts.
-2. `_accumulate` owns a tile of components and a piece of a segment. It finds their posteriors again
+1. `_normalize` finds each row's log-density.
+2. `_write_features` writes its features (z, z²) in float16 parts.
+3. `_accumulate` owns a tile of components and a piece of a segment. It finds their posteriors again
    and keeps the sums in registers.
-3. `_finish` adds the pieces in order, and moves the sums to each component's own mean.
+4. `_finish` adds the pieces in order, and moves the sums to each component's own mean.
 
 That move would cancel every digit of a narrow component, such as the one that takes the descriptors
 of flat areas. So a row that belongs wholly to one component is written as (z − μ, z² − μ²) instead.
@@ -26,6 +27,7 @@ from gpuenc.kernels.triton_bodies.product import (
     centred,
     dot,
     extent,
+    hold,
     products,
     split,
     store_parts,
@@ -48,6 +50,7 @@ LOG_2 = tl.constexpr(math.log(2))
 POSTERIOR_SCALE = tl.constexpr(16384.0)  # lifts the smallest posterior into float16's normal range
 SCRATCH_BYTES = 2**30
 PIECE = 1024
+SPARE = 128  # rows of scratch past the last, so that `_accumulate` needs no masks to read it
 
 
 class Plan(NamedTuple):
@@ -81,7 +84,7 @@ def mixture_moments(
     support: Tensor | None = None,
 ) -> Moments:
     (K, D), N, count = means.shape, len(x), len(segments.offsets) - 1
-    plan, first_pass = plan_for(K, D, x.device), tiling_for(K, x.device)
+    plan, first_pass = plan_for(K, D, x.device), tiling_for(K, 2 * D, x.device)
     columns, F = (
         round_up(K, max(first_pass.columns, plan.tiling.columns)),
         plan.windows * (plan.head + plan.tail),
@@ -95,9 +98,10 @@ def mixture_moments(
     for start in range(0, N, chunk):
         size = min(chunk, N - start)
         offsets = segments.offsets if size == N else (segments.offsets - start).clamp(0, size)
-        features = x.new_empty(size, 2, F, dtype=torch.float16)
+        room = round_up(size + SPARE, 32)
+        features = x.new_empty(room, 2, F, dtype=torch.float16)
         scores = x.new_empty(size, columns) if plan.keeps_scores else None
-        per_row = x.new_empty(size), x.new_empty(size), x.new_empty(size, dtype=torch.int32)
+        per_row = x.new_empty(room), x.new_empty(room), x.new_empty(room, dtype=torch.int32)
         marks = None
         if support is not None:
             marks, k = x.new_empty(size, columns // 32, dtype=torch.int32), support.shape[1]
@@ -107,10 +111,13 @@ def mixture_moments(
                 support, segments.order, marks, start, size, columns, k, slots, rows
             )
         _normalize[(triton.cdiv(size, first_pass.rows),)](
-            *(x, segments.order, marks, means, variances, origin, factors, peaks, *table),
-            *(features, scores, *per_row),
+            *(x, segments.order, marks, origin, factors, *table, scores, *per_row),
             *(start, size, K, columns, D, F),
             **first_pass.options,
+        )
+        _write_features[(room // 32,)](
+            *(x, segments.order, means, variances, origin, factors, peaks, features, *per_row),
+            *(start, size, D, F, 32),
         )
         pieces = count_pieces(count, size, PIECE)
         per_piece = x.new_empty(pieces, columns, F), x.new_empty(pieces, columns, 2), x.new_empty(pieces)
@@ -167,15 +174,11 @@ def _normalize(
     x: tl.tensor,
     order: tl.tensor,
     marks: tl.tensor,
-    means: tl.tensor,
-    variances: tl.tensor,
     origin: tl.tensor,
     factors: tl.tensor,
-    peaks: tl.tensor,
     parts: tl.tensor,
     units: tl.tensor,
     constants: tl.tensor,
-    features: tl.tensor,
     kept_scores: tl.tensor,
     log_densities: tl.tensor,
     row_units: tl.tensor,
@@ -194,12 +197,13 @@ def _normalize(
     rows = x + rows_at(order, start + tl.minimum(place, size - 1), live)[:, None] * D
     largest, _ = extent(rows, origin, factors, D)
     unit = unit_for(tl.maximum(largest * largest, K + 4.0))  # μ² is at most K
+    held = hold(rows, unit, origin, factors, D, F, True)
 
     top = tl.full((ROWS,), LOWEST, tl.float32)
     odds, owner = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.int32)
     for first in range(0, columns, COLUMNS):
         k = first + tl.arange(0, COLUMNS)
-        scores = products(rows, unit, origin, factors, parts, units, k, D, F, True)
+        scores = products(rows, held, unit, origin, factors, parts, units, k, D, F, True)
         scores += tl.load(constants + k)[None, :]
         if marks is not None:
             scores = tl.where(_supported(marks, place, live, first, columns, COLUMNS), scores, LOWEST)
@@ -209,32 +213,56 @@ def _normalize(
         owner = tl.where(new_top > top, tl.max(tl.where(scores == new_top[:, None], k[None, :], 0), 1), owner)
         odds = odds * tl.exp2(top - new_top) + tl.sum(tl.exp2(scores - new_top[:, None]), 1)
         top = new_top
-    owned = odds < 1 + MIN_POSTERIOR
+    tl.store(log_densities + place, top + tl.log2(odds), live)
     tl.store(row_units + place, unit, live)
-    tl.store(owners + place, tl.where(owned, owner, -1), live)
+    tl.store(owners + place, tl.where(odds < 1 + MIN_POSTERIOR, owner, -1), live)
 
+
+@triton.jit(do_not_specialize=["start", "size"])
+def _write_features(
+    x: tl.tensor,
+    order: tl.tensor,
+    means: tl.tensor,
+    variances: tl.tensor,
+    origin: tl.tensor,
+    factors: tl.tensor,
+    peaks: tl.tensor,
+    features: tl.tensor,
+    log_densities: tl.tensor,
+    row_units: tl.tensor,
+    owners: tl.tensor,
+    start: tl.tensor,
+    size: tl.tensor,
+    D: tl.constexpr,
+    F: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """The spare rows repeat the last. An owned row also gets its log-density again, from differences."""
+    place = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    source = tl.minimum(place, size - 1)
+    rows, owner = x + rows_at(order, start + source, source < size) * D, tl.load(owners + source)
+    owned, inverse_unit = owner >= 0, 1 / tl.load(row_units + source)
     distances = tl.zeros((ROWS, 16), tl.float32)
-    for first in tl.range(0, F // 2, 16, loop_unroll_factor=2):
+    for first in tl.range(0, F // 2, 16, loop_unroll_factor=min(F // 32, 5)):
         d = first + tl.arange(0, 16)[None, :]
         centre, factor = tl.load(origin + d, d < D, 0.0), tl.load(factors + d, d < D, 0.0)
-        at, wanted = owner[:, None] * D + d, owned[:, None] & (d < D)
-        pivot = tl.where(owned[:, None], tl.load(means + at, wanted, 0.0), centre)
+        at, wanted = owner * D + d, owned & (d < D)
+        pivot = tl.where(owned, tl.load(means + at, wanted, 0.0), centre)
         residual = tl.load(rows + d, d < D, 0.0) - pivot
         distances += residual * residual / tl.load(variances + at, wanted, 1.0)
-        scaled = residual * factor * (1 / unit)[:, None]
+        scaled = residual * factor * inverse_unit
         pairs = tl.interleave(scaled, scaled * (residual + 2 * (pivot - centre)) * factor)
-        target = features + place[:, None] * (2 * F) + 2 * first + tl.arange(0, 32)[None, :]
-        store_parts(target, pairs, live[:, None], F)
-    exact = tl.load(peaks + owner) - tl.sum(distances, 1) * (0.5 * LOG2_E)
-    tl.store(log_densities + place, tl.where(owned, exact, top + tl.log2(odds)), live)
+        store_parts(features + place * (2 * F) + 2 * first + tl.arange(0, 32)[None, :], pairs, None, F)
+    exact = tl.load(peaks + owner, owned, 0.0) - tl.sum(distances, 1, keep_dims=True) * (0.5 * LOG2_E)
+    tl.store(log_densities + place, exact, owned)
 
 
 @triton.jit
 def _load_parts(
-    rows: tl.tensor, live: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, F: tl.constexpr
+    rows: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, F: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     pointers = rows[:, None] + first + tl.arange(0, WIDTH)[None, :]
-    return tl.load(pointers, live[:, None], 0.0), tl.load(pointers + F, live[:, None], 0.0)
+    return tl.load(pointers), tl.load(pointers + F)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -278,9 +306,9 @@ def _accumulate(
         )
 
     if kept_scores is None:
-        head_table = _load_parts(parts + k * (2 * F), k < columns, 0, HEAD, F)
+        head_table = _load_parts(parts + k * (2 * F), 0, HEAD, F)
         if TAIL > 0:
-            tail_table = _load_parts(parts + k * (2 * F), k < columns, HEAD, TAIL, F)
+            tail_table = _load_parts(parts + k * (2 * F), HEAD, TAIL, F)
         unit, constant = tl.load(units + k)[:, None], tl.load(constants + k)[:, None]
     head_sums, tail_sums = (
         tl.zeros((COLUMNS, HEAD), tl.float32),
@@ -290,14 +318,12 @@ def _accumulate(
     for first in range(0, length, ROWS):
         rank = first + tl.arange(0, ROWS)
         place, live = start + rank, rank < length
-        row_unit, owner = (
-            tl.load(row_units + place, live, 0.0)[None, :],
-            tl.load(owners + place, live, columns),
-        )
-        log_density = tl.where(owner < 0, tl.load(log_densities + place, live), float("inf"))
-        head = _load_parts(features + place * (2 * F), live, window, HEAD, F)
+        row_unit = tl.where(live, tl.load(row_units + place), 0.0)[None, :]
+        owner = tl.where(live, tl.load(owners + place), columns)
+        log_density = tl.where(owner < 0, tl.load(log_densities + place), float("inf"))
+        head = _load_parts(features + place * (2 * F), window, HEAD, F)
         if TAIL > 0:
-            tail = _load_parts(features + place * (2 * F), live, window + HEAD, TAIL, F)
+            tail = _load_parts(features + place * (2 * F), window + HEAD, TAIL, F)
         if kept_scores is None:
             scores = dot(*head_table, head[0].T, head[1].T, tl.zeros((COLUMNS, ROWS), tl.float32))
             if TAIL > 0:

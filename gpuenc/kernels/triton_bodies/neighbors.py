@@ -1,7 +1,8 @@
-"""Nearest centres by a running selection over tiles of scores, which never leave the chip.
+"""Nearest centres by a running selection over tiles of distances, which never leave the chip.
 
-The scores are expanded squares. The rare row whose choice their rounding could change is done
-again from plain differences.
+A distance and its column share one unsigned key. Subtraction wraps around, so the least key above a floor
+is one instruction for each key. The distances are expanded squares: the rare row whose choice their
+rounding could change is done again from plain differences.
 """
 
 import torch
@@ -9,62 +10,67 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpuenc.kernels.torch_bodies import neighbors
 from gpuenc.kernels.triton_bodies.product import (
-    LOWEST,
     Table,
     centred,
     extent,
+    hold,
     products,
     tiling_for,
     unit_for,
 )
 from gpuenc.kernels.triton_bodies.tiling import power_of_two
 
-ROUNDING = tl.constexpr(2e-6)  # of a difference of two scores, relative to the squares within them
+MAX_NEIGHBORS = 63  # the selection is unrolled
+ROUNDING = tl.constexpr(2e-6)  # of a difference of two products, relative to the squares within them
 TIE = tl.constexpr(1e-5)  # squared distances that are relatively closer may go either way
-SETTLED_TOGETHER = 16
+PLACES = tl.constexpr(512)  # a key's low bits, which hold a column of the tile or a slot of the best so far
+LEVELS = tl.constexpr(2**23)  # its high bits: the mantissa of 1 + distance / reach
+SETTLED_TOGETHER = 32
 
 
 def nearest(x: Tensor, centers: Tensor, k: int) -> Tensor:
+    if k > MAX_NEIGHBORS:
+        return neighbors.nearest(x, centers, k)
     (N, D), K = x.shape, len(centers)
-    tiling, origin = tiling_for(K, x.device), centers.mean(dim=0)
+    tiling, origin = tiling_for(K, D, x.device), centers.mean(dim=0)
     table = Table.of(centers, origin, tiling.columns)
     indices = torch.empty(N, k, dtype=torch.int64, device=x.device)
     doubtful = torch.empty(N, dtype=torch.int8, device=x.device)
-    sizes = {"N": N, "K": K, "k": k, "D": D, "SLOTS": power_of_two(k, 1, 2 * k)}
+    sizes = N, K, k, D, power_of_two(k + 1, 2, 64)
     _select[(triton.cdiv(N, tiling.rows),)](
-        x, origin, *table, indices, doubtful, F=table.parts.shape[2], **sizes, **tiling.options
+        x, origin, *table, indices, doubtful, *sizes, table.parts.shape[2], **tiling.options
     )
     _settle[(triton.cdiv(N, SETTLED_TOGETHER),)](
-        x, centers, indices, doubtful, ROWS=SETTLED_TOGETHER, COLUMNS=256, **sizes, num_warps=8
+        x, centers, indices, doubtful, *sizes, SETTLED_TOGETHER, 256, num_warps=8
     )
     return indices
 
 
 @triton.jit
-def _start(ROWS: tl.constexpr, SLOTS: tl.constexpr, k: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Scores and indices of k slots that any centre wins, and of spare slots that none does."""
-    slot = tl.arange(0, SLOTS)[None, :] + tl.zeros((ROWS, SLOTS), tl.int32)
-    return tl.where(slot < k, LOWEST, float("inf")), slot
+def _merge(
+    best: tl.tensor, chosen: tl.tensor, keys: tl.tensor, first: tl.tensor, count: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The `count` least of the best keys so far and a tile's, in order, with their centres."""
+    slot = tl.arange(0, best.shape[1])[None, :]
+    earlier = best // PLACES * PLACES + slot.to(best.dtype)
+    floor = tl.zeros((best.shape[0], 1), best.dtype)
+    keys += (tl.arange(0, keys.shape[1])[None, :] + best.shape[1]).to(best.dtype)
+    for rank in tl.static_range(count):
+        floor += tl.minimum(tl.min(keys - floor, 1), tl.min(earlier - floor, 1))[:, None]
+        best = tl.where(slot == rank, floor, best)
+        floor += 1
+    place = (best % PLACES).to(tl.int32)
+    kept = tl.gather(chosen, tl.minimum(place, best.shape[1] - 1), 1)
+    return best, tl.where(place < best.shape[1], kept, first + place - best.shape[1])
 
 
 @triton.jit
-def _merge(
-    best: tl.tensor, chosen: tl.tensor, scores: tl.tensor, first: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Swap a tile's high scores into `best`. Also returns the highest score that was left or put out."""
-    column, slot = tl.arange(0, scores.shape[1])[None, :], tl.arange(0, best.shape[1])[None, :]
-    top, worst = tl.max(scores, 1), tl.min(best, 1)
-    loser = tl.full(top.shape, LOWEST, tl.float32)
-    while tl.max((top > worst).to(tl.int32)) > 0:
-        winner = tl.min(tl.where(scores == top[:, None], column, scores.shape[1]), 1)[:, None]
-        weakest = tl.min(tl.where(best == worst[:, None], slot, best.shape[1]), 1)[:, None]
-        swap = (top > worst)[:, None] & (slot == weakest)
-        best, chosen = tl.where(swap, top[:, None], best), tl.where(swap, first + winner, chosen)
-        loser = tl.maximum(loser, tl.minimum(top, worst))
-        scores = tl.where(column == winner, LOWEST, scores)
-        top, worst = tl.max(scores, 1), tl.min(best, 1)
-    return best, chosen, tl.maximum(loser, top)
+def _typical_length(constants: tl.tensor, K: tl.tensor) -> tl.tensor:
+    """The mean length of the first centres, which one far centre does not swamp as it would their squares."""
+    k = tl.arange(0, 256)
+    return tl.sum(tl.sqrt(-2 * tl.load(constants + k, k < K, 0.0))) / tl.minimum(K, 256)
 
 
 @triton.jit(do_not_specialize=["N"])
@@ -80,27 +86,34 @@ def _select(
     K: tl.tensor,
     k: tl.constexpr,
     D: tl.constexpr,
-    F: tl.constexpr,
     SLOTS: tl.constexpr,
+    F: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     rows = x + tl.minimum(row, N - 1)[:, None] * D
     largest, square = extent(rows, origin, None, D)
-    best, chosen = _start(ROWS, SLOTS, k)
-    runner_up = tl.full((ROWS,), LOWEST, tl.float32)
+    reach = tl.sqrt(square) + 1.5 * _typical_length(constants, K)
+    reach = tl.maximum(reach * reach, 1e-30)
+    unit, slope = unit_for(largest), (-2 / reach)[:, None]
+    held, start = hold(rows, unit, origin, None, D, F, False), (1 + square / reach)[:, None]
+
+    best, chosen = tl.full((ROWS, SLOTS), 2**32 - 1, tl.uint32), tl.zeros((ROWS, SLOTS), tl.int32)
     for first in range(0, K, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)
-        scores = products(rows, unit_for(largest), origin, None, parts, units, columns, D, F, False)
-        best, chosen, loser = _merge(best, chosen, scores + tl.load(constants + columns)[None, :], first)
-        runner_up = tl.maximum(runner_up, loser)
-    slot = tl.arange(0, SLOTS)[None, :]
+        scores = products(rows, held, unit, origin, None, parts, units, columns, D, F, False)
+        shares = (scores + tl.load(constants + columns)[None, :]) * slope + start
+        levels = tl.minimum(tl.maximum(shares, 1.0), 2 - 2 / LEVELS).to(tl.uint32, bitcast=True)
+        best, chosen = _merge(best, chosen, levels * PLACES, first, k + 1)
+
+    slot, levels = tl.arange(0, SLOTS)[None, :], (best // PLACES).to(tl.float32)
     tl.store(indices + row[:, None] * k + slot, chosen, (row < N)[:, None] & (slot < k))
-    worst = tl.min(best, 1)
-    error = (square + tl.abs(worst)) * ROUNDING * (1 + D / 256)
-    matters = 2 * error > (square - 2 * worst) * TIE
-    tl.store(doubtful + row, matters & (worst - runner_up < error), row < N)
+    last, next_ = tl.sum(tl.where(slot == k - 1, levels, 0.0), 1), tl.sum(tl.where(slot == k, levels, 0.0), 1)
+    own = square / reach * LEVELS
+    error = (2 * own + tl.abs(own - last)) * ROUNDING * (1 + D / 256) + 3
+    unsure = (error > last * TIE) & (next_ - last < error)
+    tl.store(doubtful + row, unsure | (last >= LEVELS - 2), row < N)
 
 
 @triton.jit(do_not_specialize=["N"])
@@ -122,7 +135,7 @@ def _settle(
     while tl.min(waiting) < ROWS:
         row = start + tl.min(waiting)
         waiting = tl.where(start + rank == row, ROWS, waiting)
-        best, chosen = _start(1, SLOTS, k)
+        best, chosen = tl.full((1, SLOTS), 2**62, tl.uint64), tl.zeros((1, SLOTS), tl.int32)
         for first in range(0, K, COLUMNS):
             columns = first + tl.arange(0, COLUMNS)
             others = centers + tl.minimum(columns, K - 1).to(tl.int64)[:, None] * D
@@ -130,7 +143,7 @@ def _settle(
             for d in range(0, D, 32):
                 differences = centred(others, x + row * D, None, d, D, 32)
                 squares += differences * differences
-            scores = tl.where(columns < K, -tl.sum(squares, 1), LOWEST)
-            best, chosen, _ = _merge(best, chosen, scores[None, :], first)
+            bits = tl.where(columns < K, tl.sum(squares, 1), float("inf")).to(tl.uint32, bitcast=True)
+            best, chosen = _merge(best, chosen, bits.to(tl.uint64)[None, :] * PLACES, first, k)
         slot = tl.arange(0, SLOTS)[None, :]
         tl.store(indices + row * k + slot, chosen, slot < k)

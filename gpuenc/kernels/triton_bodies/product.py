@@ -4,6 +4,9 @@ A value is the sum of a high and a low float16 part, which keeps 22 bits, and a 
 multiplications. Every row is first divided by its own power of two, its unit, to fit float16's range.
 """
 
+# mypy: disable-error-code="assignment"
+# (A tuple grows while the kernel compiles, which mypy takes for a change of type.)
+
 from typing import NamedTuple
 
 import torch
@@ -14,6 +17,7 @@ from torch import Tensor
 from gpuenc.kernels.triton_bodies.tiling import Tiling, power_of_two, round_up, shared_memory
 
 DEPTH = tl.constexpr(32)  # features in one step of a product
+MAX_HELD = tl.constexpr(160)  # features of a row that stay on the chip from one tile to the next
 LOWEST = tl.constexpr(-1e30)  # the score of padding; −inf would turn differences into NaN
 
 
@@ -38,9 +42,11 @@ class Table(NamedTuple):
         return table
 
 
-def tiling_for(columns: int, device: torch.device) -> Tiling:
+def tiling_for(columns: int, features: int, device: torch.device) -> Tiling:
     roomy = shared_memory(device) > 200_000
-    return Tiling(64, power_of_two(columns, 32, 256 if roomy else 128), 4, 3)
+    if features > MAX_HELD.value:
+        return Tiling(64, power_of_two(columns, 32, 256 if roomy else 128), 4, 3)
+    return Tiling(128, power_of_two(columns, 32, 64), 8, 2) if roomy else Tiling(64, 32, 4, 2)
 
 
 @triton.jit
@@ -103,8 +109,56 @@ def extent(
 
 
 @triton.jit
+def _features(
+    rows: tl.tensor,
+    row_units: tl.tensor,
+    origin: tl.tensor,
+    factors: tl.tensor,
+    first: tl.tensor,
+    COUNT: tl.constexpr,
+    D: tl.constexpr,
+    SQUARES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The parts of COUNT features from `first` on. With SQUARES, each value is followed by its square."""
+    values = centred(rows, origin, factors, first // (1 + SQUARES), D, COUNT // (1 + SQUARES))
+    features = values * (1 / row_units)[:, None]
+    if SQUARES:
+        features = tl.interleave(features, features * values)
+    return split(features)
+
+
+@triton.jit
+def hold(
+    rows: tl.tensor,
+    row_units: tl.tensor,
+    origin: tl.tensor,
+    factors: tl.tensor,
+    D: tl.constexpr,
+    F: tl.constexpr,
+    SQUARES: tl.constexpr,
+) -> tl.tuple:
+    """The features in runs of 128, 64 or 32, if there is room, so that `products` need not make them again."""
+    held = ()
+    for run in tl.static_range(3):
+        if F <= MAX_HELD and F & (128 >> run):
+            first = F // (256 >> run) * (256 >> run)
+            high, low = _features(rows, row_units, origin, factors, first, 128 >> run, D, SQUARES)
+            held += ((first, high, low),)
+    return held
+
+
+@triton.jit
+def _add_run(
+    table: tl.tensor, first: tl.tensor, high: tl.tensor, low: tl.tensor, sums: tl.tensor, F: tl.constexpr
+) -> tl.tensor:
+    pointers = table + first + tl.arange(0, high.shape[1])[:, None]
+    return dot(high, low, tl.load(pointers), tl.load(pointers + F), sums)
+
+
+@triton.jit
 def products(
     rows: tl.tensor,
+    held: tl.tuple,
     row_units: tl.tensor,
     origin: tl.tensor,
     factors: tl.tensor,
@@ -115,18 +169,16 @@ def products(
     F: tl.constexpr,
     SQUARES: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of features times a table's columns. With SQUARES, each value is followed by its square."""
+    """A tile of features times a table's columns."""
     sums = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
-    WIDTH: tl.constexpr = DEPTH // 2 if SQUARES else DEPTH
-    table = parts + columns[None, :].to(tl.int64) * (2 * F) + tl.arange(0, DEPTH)[:, None]
-    inverse_units = (1 / row_units)[:, None]
-    for step in range(tl.cdiv(D, WIDTH)):
-        values = centred(rows, origin, factors, step * WIDTH, D, WIDTH)
-        features = values * inverse_units
-        if SQUARES:
-            features = tl.interleave(features, features * values)
-        high, low = split(features)
-        sums = dot(high, low, tl.load(table + step * DEPTH), tl.load(table + step * DEPTH + F), sums)
+    table = parts + columns[None, :].to(tl.int64) * (2 * F)
+    if F <= MAX_HELD:
+        for run in tl.static_range(len(held)):
+            sums = _add_run(table, *held[run], sums, F)
+    else:
+        for first in range(0, 2 * D if SQUARES else D, DEPTH):
+            high, low = _features(rows, row_units, origin, factors, first, DEPTH, D, SQUARES)
+            sums = _add_run(table, first, high, low, sums, F)
     return sums * row_units[:, None] * tl.load(units + columns)[None, :]
 
 
@@ -146,7 +198,7 @@ def _tabulate(
     largest, square = extent(row, origin, None, D)
     unit = unit_for(largest)
     tl.store(units + column, tl.where(column < count, unit, 0.0))
-    tl.store(constants + column, tl.where(column < count, -0.5 * square, LOWEST))
+    tl.store(constants + column, tl.where(column < count, -0.5 * square, -float("inf")))
     for first in range(0, F, DEPTH):
         pointers = parts + column[:, None] * (2 * F) + first + tl.arange(0, DEPTH)[None, :]
         store_parts(pointers, centred(row, origin, None, first, D, DEPTH) / unit[:, None], None, F)
