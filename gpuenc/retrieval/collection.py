@@ -1,6 +1,7 @@
 """Search by cosine: exact, or among a shortlist that compressed codes pick."""
 
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,16 +87,27 @@ class Collection:
     def _best(self, queries: np.ndarray, top: int, among: np.ndarray | None, advance: Any = None) -> Found:
         """The exact best for unit queries, among all rows or some. Equal scores are in the rows' order."""
         best = self._faiss.ResultHeap(len(queries), top, keep_max=True)
+        for count, scores, places in self._candidates(queries, top, among):
+            best.add_result(scores, places)
+            if advance is not None:
+                advance(len(queries) * count)
+        best.finalize()
+        order = np.lexsort((best.I, -best.D))
+        return np.take_along_axis(best.D, order, 1).clip(-1, 1), np.take_along_axis(best.I, order, 1)
+
+    def _candidates(
+        self, queries: np.ndarray, top: int, among: np.ndarray | None
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """For each block: its number of rows, and the scores and places of some that include its best."""
+        if len(queries) == 1:
+            for places, cosines in self._rows.cosines(queries[0], among):
+                yield len(places), cosines[None], places[None]
+            return
         for places, block in self._rows.blocks(among):
             scores, found = self._faiss.knn(
                 queries, block, min(top, len(block)), self._faiss.METRIC_INNER_PRODUCT
             )
-            best.add_result(scores, places[found])
-            if advance is not None:
-                advance(len(queries) * len(block))
-        best.finalize()
-        order = np.lexsort((best.I, -best.D))
-        return np.take_along_axis(best.D, order, 1).clip(-1, 1), np.take_along_axis(best.I, order, 1)
+            yield len(places), scores, places[found]
 
 
 def open_collection(vectors: Any) -> Collection:

@@ -12,6 +12,7 @@ from gpuenc.arrays import share, to_numpy
 from gpuenc.io.vectors import read_vectors
 
 BLOCK_VALUES = 2**22
+CACHED_VALUES = 2**19  # a block that a second pass finds in the cache
 SAMPLED_ROWS = 64
 
 
@@ -38,13 +39,25 @@ class UnitRows:
         self, places: np.ndarray | None = None, values: int | None = None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """(places, rows) for all rows or for those at `places`, with about `values` values at a time."""
-        for part, rows in self._read(places, values or BLOCK_VALUES):
+        for part, rows, lengths in self._measured(places, values or BLOCK_VALUES):
+            yield part, np.divide(rows, lengths[:, None], order="C")
+
+    def cosines(
+        self, query: np.ndarray, places: np.ndarray | None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """(places, their cosines to one unit query). Scaling the rows would cost more than this product."""
+        for part, rows, lengths in self._measured(places, CACHED_VALUES):
+            yield part, np.vecdot(rows, query) / lengths
+
+    def _measured(self, places: np.ndarray | None, values: int) -> Iterator[tuple[np.ndarray, ...]]:
+        """Places, their rows in float32, and the rows' lengths, or 1 for zeros."""
+        for part, rows in self._read(places, values):
             with np.errstate(over="ignore"):
                 rows = np.asarray(rows, np.float32)
                 lengths = np.sqrt(np.vecdot(rows, rows))
             if len(bad := part[~np.isfinite(lengths)]):
                 raise ValueError(f"{self._noun} {self.ids[bad[0]]!r} holds NaN, infinity or a huge value")
-            yield part, np.divide(rows, np.where(lengths > 0, lengths, 1)[:, None], order="C")
+            yield part, rows, np.where(lengths > 0, lengths, 1)
 
     def spread(self, count: int) -> np.ndarray:
         """The places of at most `count` rows, evenly from the first to the last."""
