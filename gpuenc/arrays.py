@@ -2,7 +2,8 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
 
@@ -18,6 +19,7 @@ Array: TypeAlias = Tensor | np.ndarray
 Device: TypeAlias = str | torch.device
 
 MAX_MAGNITUDE = 1e15  # sums of larger values' squares could overflow float32
+MIN_COPY = 2**22  # bytes that are worth a thread
 MAX_PINNED = 2**27  # bytes; torch keeps pinned buffers for reuse, so huge ones would stay locked
 
 
@@ -110,6 +112,41 @@ def download_ahead(batches: Iterable[tuple[T, Tensor]]) -> Iterator[tuple[T, Ten
             yield arrived()
     while in_flight:
         yield arrived()
+
+
+def filled_with(array: np.ndarray, batches: Iterable[Tensor]) -> np.ndarray:
+    """The start of `array`, with the batches in it. Threads copy each while the next is computed.
+
+    One thread could not touch fresh memory as fast as a GPU makes vectors. torch's own would hold up
+    the caller, and spin after each copy.
+    """
+    workers, filled = max(1, torch.get_num_threads() // 2), 0
+    with ThreadPoolExecutor(workers) as pool:
+        copying: Iterable[None] = ()
+        for batch in batches:
+            list(copying)
+            parts = min(workers, 1 + batch.nbytes // MIN_COPY)
+            pair = array[filled : filled + len(batch)], to_numpy(batch)
+            copying = pool.map(np.copyto, *(np.array_split(rows, parts) for rows in pair))
+            filled += len(batch)
+        list(copying)
+    return array[:filled]
+
+
+def fetch_later(numbers: Tensor) -> Callable[[], Any]:
+    """`numbers.tolist`, which waits for them alone, and not for work that a GPU is given meanwhile."""
+    if not numbers.is_cuda:
+        return numbers.tolist
+    copy, done = (
+        numbers.to("cpu", non_blocking=True),
+        torch.cuda.current_stream(numbers.device).record_event(),
+    )
+
+    def wait() -> Any:
+        done.synchronize()
+        return copy.tolist()
+
+    return wait
 
 
 def as_float(data: Any, device: torch.device | None = None) -> Tensor:

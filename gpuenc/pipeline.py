@@ -11,7 +11,7 @@ from sklearn.base import TransformerMixin, clone
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from gpuenc.arrays import Device, device_of, download_ahead, resolve_device, to_numpy
+from gpuenc.arrays import Device, device_of, download_ahead, filled_with, resolve_device, to_numpy
 from gpuenc.chunks import Halving, batch_budget, tapered, within_free_memory
 from gpuenc.codebooks.pca import PCA
 from gpuenc.descriptors import Descriptors
@@ -115,24 +115,18 @@ class ImageEncoder(TransformerMixin, Estimator):
 
     def transform(self, X: Any, *, on_error: OnError = None, progress: Progress = None) -> Any:
         """(images, dimension) float32 vectors, without rows for the images that `on_error` skipped."""
-        items, filled = as_items(X), 0
+        items = as_items(X)
         home, shape = device_of(items), (len(items), self.dimension)
-        # NumPy asks for huge pages, which makes a large result much cheaper to fill.
-        vectors = (
-            torch.from_numpy(np.empty(shape, np.float32))
-            if home is None
-            else torch.empty(shape, dtype=torch.float32, device=home)
-        )
         encoded = self._encode(items, on_error, progress)
-        on_cpu = vectors.is_cpu and resolve_device(self.device, items).type == "cpu"
-        for _, batch in encoded if vectors.is_cuda else download_ahead(encoded):
-            target = vectors[filled : filled + len(batch)]
-            if on_cpu:  # torch's threads would spin after each copy, on the cores that encode
-                np.copyto(target.numpy(), to_numpy(batch))
-            else:
-                target.copy_(batch)
+        if home is None or home.type == "cpu":
+            # NumPy asks for huge pages, which makes a large result much cheaper to fill.
+            array = filled_with(np.empty(shape, np.float32), (batch for _, batch in download_ahead(encoded)))
+            return array if home is None else torch.from_numpy(array)
+        vectors, filled = torch.empty(shape, dtype=torch.float32, device=home), 0
+        for _, batch in encoded:
+            vectors[filled : filled + len(batch)] = batch
             filled += len(batch)
-        return vectors[:filled].numpy() if home is None else vectors[:filled]
+        return vectors[:filled]
 
     def fit_transform(
         self, X: Any, y: Any = None, *, on_error: OnError = None, progress: Progress = None

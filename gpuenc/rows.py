@@ -55,6 +55,11 @@ class Rows:
         return on_device and x.dtype == self.dtype and x.is_contiguous()
 
     @property
+    def on_gpu(self) -> bool:
+        """Whether a pass is only queued, so that one more costs the host next to nothing."""
+        return self.device.type == "cuda" and self.held
+
+    @property
     def is_array(self) -> bool:
         """Whether the source takes any index, as `columns` needs. Lazy rows do not."""
         return isinstance(self._source, Tensor | np.ndarray)

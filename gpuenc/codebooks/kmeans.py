@@ -12,13 +12,13 @@ from torch.linalg import vecdot
 from torch.nn.functional import normalize
 
 from gpuenc import kernels
-from gpuenc.arrays import Device, as_shaped, like, send, share, to_numpy
+from gpuenc.arrays import Device, as_shaped, fetch_later, like, send, share, to_numpy
 from gpuenc.chunks import chunks
 from gpuenc.codebooks.assignment import assign, check_enough_rows, column_variances, squared_distances
 from gpuenc.codebooks.faiss_engine import faiss_lloyd, import_faiss
 from gpuenc.codebooks.seeding import kmeans_plus_plus
 from gpuenc.estimator import Estimator
-from gpuenc.kernels.layout import Segments
+from gpuenc.kernels.layout import Clusters, Segments
 from gpuenc.parameters import check_choice, check_integer, check_number
 from gpuenc.rows import Rows
 from gpuenc.sampling import choose, draw_seed
@@ -146,31 +146,35 @@ class KMeans(ClusterMixin, TransformerMixin, Estimator):
 
     def _lloyd(self, rows: Rows, centers: Tensor) -> tuple[Tensor, int]:
         tolerance = self.tol and self.tol * float(column_variances(rows).mean())
-        labels = torch.full((len(rows),), -1, dtype=torch.int32, device=rows.device)
+        labels, ahead = None, None
         for step in range(1, self.max_iter + 1):
-            residuals, sizes, changed = _reassign(rows, centers, labels)
-            moved = self._in_metric(centers + (residuals / sizes.clamp(min=1)[:, None]).to(centers.dtype))
-            shift = (moved - centers).square().sum() * changed  # or else it is rounding
-            shift, smallest = torch.stack([shift, sizes.min()]).tolist()
-            restarted = smallest == 0 and _restart_empty(rows, moved, labels, sizes)
-            centers = moved
-            if shift <= tolerance and not restarted:
+            residuals, sizes, words = ahead or _total_clusters(rows, centers)
+            moved = self._in_metric(centers + (residuals[0] / sizes.T.clamp(min=1)).to(centers.dtype))
+            shift = (moved - centers).square().sum()
+            if labels is not None:
+                shift *= (words != labels).any()  # or else it is rounding
+            numbers = fetch_later(torch.stack([shift, sizes.min()]))
+            centers, labels = moved, words
+            ahead = _total_clusters(rows, centers) if rows.on_gpu and step < self.max_iter else None
+            shift, smallest = numbers()
+            if smallest == 0 and _restart_empty(rows, centers, labels, sizes[0]):
+                ahead = None
+            elif shift <= tolerance:
                 return centers, step
         return centers, self.max_iter
 
 
-def _reassign(rows: Rows, centers: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Update `labels`. Returns each cluster's summed residuals and size, and whether any label changed."""
-    residuals = torch.zeros_like(centers, dtype=torch.float64)
-    sizes, changed = labels.new_zeros(len(centers), dtype=torch.int64), labels.new_zeros((), dtype=torch.bool)
+def _total_clusters(rows: Rows, centers: Tensor) -> Clusters:
+    """The clusters of all rows as one segment, with int32 words. The blocks' sums are added in float64."""
+    words = torch.empty(len(rows), dtype=torch.int32, device=rows.device)
     for place, x in rows.blocks():
-        clusters = kernels.sum_clusters(x, Segments.whole(x), centers, False)
-        nearest = clusters.words.int()
-        changed |= (nearest != labels[place]).any()
-        labels[place] = nearest
-        residuals += clusters.residuals[0]
-        sizes += clusters.counts[0]
-    return residuals, sizes, changed
+        block = kernels.sum_clusters(x, Segments.whole(x), centers, False)
+        words[place] = block.words
+        if place.start == 0:
+            residuals, counts = block.residuals, block.counts
+        else:
+            residuals, counts = residuals.double() + block.residuals, counts + block.counts
+    return Clusters(residuals, counts, words)
 
 
 def _inertia(rows: Rows, centers: Tensor) -> tuple[float, Tensor]:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -10,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
 from gpuenc import kernels
-from gpuenc.arrays import Device, as_shaped, like, send, share, to_numpy
+from gpuenc.arrays import Device, as_shaped, fetch_later, like, send, share, to_numpy
 from gpuenc.chunks import chunks
 from gpuenc.codebooks.assignment import assign, check_enough_rows, column_variances
 from gpuenc.codebooks.kmeans import KMeans
@@ -42,7 +43,8 @@ class Mixture(NamedTuple):
 
 @guard
 def _check_signs(weights: Tensor, variances: Tensor) -> None:
-    if (weights.double() < 0).any() or not weights.double().any() or (variances.double() <= 0).any():
+    wide = weights.double()
+    if (wide < 0).any() | ~wide.any() | (variances.double() <= 0).any().to(wide.device):
         raise ValueError("variances must be above 0, and weights at least 0 and not all 0")
 
 
@@ -108,14 +110,16 @@ class GaussianMixture(DensityMixin, Estimator):
         x = self._blocks_to_fit(X).kept()
         check_enough_rows(len(x), "n_components", self.n_components)
         floor = self.floor_for(x)
-        mixture, likelihood = self._start(x, floor), -torch.inf
+        mixture, likelihood, ahead = self._start(x, floor), -torch.inf, None
         for self.n_iter_ in range(1, self.max_iter + 1):  # noqa: B020
-            moments = _total_moments(x, mixture)
+            moments, last = ahead or _total_moments(x, mixture), self.n_iter_ == self.max_iter
             mixture = _maximize(mixture, moments, floor)
-            total, lightest = torch.stack([moments.log_likelihood[0], moments.mass.min()]).tolist()
+            numbers = fetch_later(torch.stack([moments.log_likelihood[0], moments.mass.min()]))
+            ahead = _total_moments(x, mixture) if x.on_gpu and not last else None  # or else it would idle
+            total, lightest = numbers()
             change, likelihood = total / len(x) - likelihood, total / len(x)
-            last = self.n_iter_ == self.max_iter
             restarted = lightest < STARVED and not last and _restart_starved(mixture, moments.mass[0], floor)
+            ahead = None if restarted else ahead
             self.converged_ = abs(change) < self.tol and not restarted
             if self.converged_:
                 break
@@ -158,13 +162,13 @@ class GaussianMixture(DensityMixin, Estimator):
         """The fitted arrays, with the device and type of `x`."""
         return Mixture(*(send(a, x.device, x.dtype) for a in (self.weights_, self.means_, self.covariances_)))
 
-    def _from_densities(self, X: Any, reduce: Callable[[Tensor], Tensor]) -> Any:
+    def _from_densities(self, X: Any, finish: Callable[[Tensor], Tensor]) -> Any:
         rows = self._blocks_to_apply(X)
         mixture = self.mixture_for(rows)
 
         def from_block(x: Tensor) -> Tensor:
             pieces = chunks(max(len(x), 1), max(mixture.means.shape), x.device)
-            return torch.cat([reduce(kernels.mixture_densities(x[piece], *mixture)) for piece in pieces])
+            return torch.cat([finish(kernels.mixture_densities(x[piece], *mixture)) for piece in pieces])
 
         return like(rows.apply(from_block), X)
 
@@ -207,12 +211,13 @@ def describe_cells(rows: Rows | Tensor, means: Tensor, floor: float) -> tuple[Te
 
 def _total_moments(rows: Rows, mixture: Mixture) -> Moments:
     """The moments of all rows as one segment. The blocks' shares are added in float64."""
-    totals = [mixture.means.new_zeros((), dtype=torch.float64)] * 3
-    for _, x in rows.blocks():
-        parts = kernels.mixture_moments(x, Segments.whole(x), *mixture)
-        totals = [total + part.double() for total, part in zip(totals, parts, strict=True)]
-    mass, deviations, log_likelihood = totals
+    shares = (kernels.mixture_moments(x, Segments.whole(x), *mixture) for _, x in rows.blocks())
+    mass, deviations, log_likelihood = reduce(_add_in_float64, shares)
     return Moments(mass.to(rows.dtype), deviations.to(rows.dtype), log_likelihood)
+
+
+def _add_in_float64(first: Moments, second: Moments) -> Moments:
+    return Moments(*(a.double() + b for a, b in zip(first, second, strict=True)))
 
 
 def _maximize(mixture: Mixture, moments: Moments, floor: float) -> Mixture:

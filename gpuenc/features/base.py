@@ -1,6 +1,5 @@
 """What every extractor of local features shares."""
 
-import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -9,7 +8,7 @@ import torch
 from sklearn.base import TransformerMixin
 from torch import Tensor
 
-from gpuenc.arrays import device_of, resolve_device
+from gpuenc.arrays import Array, device_of, resolve_device
 from gpuenc.chunks import batch_budget, batches
 from gpuenc.descriptors import Descriptors
 from gpuenc.estimator import Estimator
@@ -44,9 +43,10 @@ class LocalFeatures(TransformerMixin, Estimator):
         device, home = resolve_device(self.device, items), device_of(items) or torch.device("cpu")
         pictures = ((index, self.load(item, index)) for index, item in enumerate(items))
         # A result that stays where it is made needs the room anyway, and joining batches would copy it.
-        loaded = not isinstance(items, LazyItems) and all(isinstance(x, np.ndarray | Tensor) for x in items)
-        limit = sys.maxsize if loaded and device.type == home.type else batch_budget(device)
-        parts = [self.describe_batch(batch, device).to(home) for batch in self.batches(pictures, limit)]
+        loaded = not isinstance(items, LazyItems) and all(isinstance(x, Array) for x in items)
+        whole = loaded and device.type == home.type
+        groups = [list(pictures)] if whole else self.batches(pictures, batch_budget(device))
+        parts = [self.describe_batch(batch, device).to(home) for batch in groups if batch]
         sets = Descriptors.concatenate(parts or [self.describe_batch([], home)])
         warn_too_small(items, sets.empty_items(), self.why_empty)
         return sets.with_xy() if self.append_xy else sets

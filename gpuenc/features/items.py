@@ -44,9 +44,10 @@ def as_sequence(items: Any) -> Sequence[Any]:
 
 def without_label(item: Any) -> Any:
     """The image of an (image, label) pair. A picture or a matrix given as a tuple of rows stays whole."""
-    first = item[0] if isinstance(item, tuple) and item else None
-    is_image = isinstance(first, str | os.PathLike | Image.Image) or getattr(first, "ndim", 0) >= 2
-    return first if is_image else item
+    if not (isinstance(item, tuple) and item):
+        return item
+    is_image = isinstance(item[0], str | os.PathLike | Image.Image) or getattr(item[0], "ndim", 0) >= 2
+    return item[0] if is_image else item
 
 
 def _plain_paths(dataset: Any) -> list[str] | None:

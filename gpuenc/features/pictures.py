@@ -48,7 +48,11 @@ def prepare(item: Any, index: int, grey: bool, max_side: int | None = None) -> A
             return as_picture(item, max_side=max_side, grey=grey)
         item = channels_last(item)
         small = max_side is None or max(item.shape[:2]) <= max_side
-        if small and item.shape[2:] != (4,) and (item.dtype == torch.uint8 or item.is_floating_point()):
+        if (
+            small
+            and (item.ndim == 2 or item.shape[2] == 3)
+            and (item.is_floating_point() or item.dtype == torch.uint8)
+        ):
             return item
         return as_picture(
             to_numpy(as_float(item) if item.is_floating_point() else item), max_side=max_side, grey=grey
@@ -62,7 +66,9 @@ def prepare(item: Any, index: int, grey: bool, max_side: int | None = None) -> A
 def pack(batch: Sequence[Numbered], device: torch.device, grey: bool) -> tuple[Tensor, np.ndarray]:
     """All pixels in [0, 1], as (P,) if `grey` or else (P, 3), and the (B, 2) heights and widths."""
     pictures = [picture for _, picture in batch]
-    sizes = np.array([picture.shape[:2] for picture in pictures], np.int64).reshape(-1, 2)
+    sizes = np.array([side for picture in pictures for side in (*picture.shape,)[:2]], np.int64).reshape(
+        -1, 2
+    )
     if all(isinstance(picture, np.ndarray) for picture in pictures) and len({p.dtype for p in pictures}) > 1:
         pictures = list(map(unit_range, pictures))  # scaled pictures are floats; one upload still serves all
     if len({(type(picture), picture.dtype, picture.ndim, picture.device) for picture in pictures}) != 1:

@@ -170,6 +170,8 @@ def _as_array(image: Image.Image) -> np.ndarray:
 
 def channels_last(array: Any) -> Any:
     """A user's array or tensor as H×W, H×W×3 or H×W×4."""
+    if array.ndim == 2 and 0 not in array.shape:
+        return array
     if array.ndim == 3 and array.shape[2] not in (1, 3, 4) and array.shape[0] in (1, 3):
         array = array.swapaxes(0, 1).swapaxes(1, 2)
     if array.ndim == 3 and array.shape[2] == 1:

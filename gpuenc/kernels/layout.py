@@ -25,7 +25,7 @@ class Segments(NamedTuple):
 
     @classmethod
     def whole(cls, rows: Tensor) -> Segments:
-        return cls(torch.arange(2, device=rows.device) * len(rows))
+        return cls(torch.arange(2, device=rows.device).mul_(len(rows)))
 
     @classmethod
     def by_key(cls, keys: Tensor, count: int) -> Segments:
