@@ -1,5 +1,6 @@
 from . import functional as functional
 from . import nn as nn
+from . import plot as plot
 from .classifiers.dictionary_pair import DictionaryPairClassifier as DictionaryPairClassifier
 from .classifiers.kernel_svc import KernelSVC as KernelSVC
 from .classifiers.linear_svc import LinearSVC as LinearSVC

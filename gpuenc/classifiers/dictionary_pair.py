@@ -90,12 +90,12 @@ class DictionaryPairClassifier(Classifier):
         self.check_parameters()
         device = resolve_device(self.device, X)
         rows = Rows(X, device_of(X) or torch.device("cpu")).whole().detach()
-        classes, members = self._classes_of(y, len(rows))
+        labels = self._labels_to_fit(y, len(rows))
         penalties = Penalties(*map(float, (self.tau, self.lam, self.gamma, self.mu)))
         rng = np.random.default_rng(draw_seed(self.random_state))
-        learned = learn_pairs(rows, members, self.n_components, penalties, self.max_iter, rng, device)
+        learned = learn_pairs(rows, labels.members, self.n_components, penalties, self.max_iter, rng, device)
         self.dictionaries_, self.projections_, self.objectives_ = map(to_numpy, learned)
-        self.classes_, self.n_features_in_, self.n_iter_ = classes, rows.shape[1], self.max_iter
+        self.classes_, self.n_features_in_, self.n_iter_ = labels.classes, rows.shape[1], self.max_iter
         return self
 
     def _scores(self, rows: Tensor, device: torch.device) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,7 +14,9 @@ from torch import Tensor
 from gpuenc import kernels
 from gpuenc.arrays import Device, send, to_numpy
 from gpuenc.classifiers.base import Classifier
-from gpuenc.normalize import signed_power
+from gpuenc.classifiers.labels import Labels
+from gpuenc.classifiers.selection import Candidates, candidates_in, choose_cost
+from gpuenc.normalize import reciprocal, signed_power
 from gpuenc.parameters import check_choice, check_number
 from gpuenc.products import product
 
@@ -25,10 +27,15 @@ def _hellinger(a: Tensor, b: Tensor) -> Tensor:
     return product(signed_power(a.double(), 0.5), signed_power(b.double(), 0.5).T)
 
 
-_KERNELS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "intersection": partial(kernels.additive_gram, chi2=False),
-    "chi2": partial(kernels.additive_gram, chi2=True),
-    "hellinger": _hellinger,
+class Kernel(NamedTuple):
+    gram: Callable[[Tensor, Tensor], Tensor]  # of two matrices
+    term: Callable[[Tensor, Tensor], Tensor]  # what two values add to it
+
+
+KERNELS = {
+    "intersection": Kernel(partial(kernels.additive_gram, chi2=False), torch.minimum),
+    "chi2": Kernel(partial(kernels.additive_gram, chi2=True), lambda a, b: 2 * a * b * reciprocal(a + b)),
+    "hellinger": Kernel(_hellinger, lambda a, b: signed_power(a * b, 0.5)),
 }
 
 
@@ -38,7 +45,7 @@ class KernelSVC(Classifier):
     Training holds the N × N Gram matrix in float64, and the model keeps its support vectors.
 
     Args:
-        C: the price of errors; a smaller one regularises more.
+        C: the price of errors; a smaller one regularises more. From a list, cross-validation chooses.
         kernel: "intersection", Σ min(a, b); "chi2", Σ 2ab / (a + b), which takes no negative values;
             or "hellinger", Σ sign(ab) √|ab|.
         tol: the solver's stopping tolerance, as in `SVC`.
@@ -46,13 +53,14 @@ class KernelSVC(Classifier):
 
     Attributes:
         classes_: the sorted labels.
+        multilabel_, C_, cv_scores_: as in `LinearSVC`.
         support_vectors_: (S, D) training samples that any class relies on.
-        dual_coef_: (classes, S) their signed weights; with two classes, (1, S) for the second.
+        dual_coef_: (classes, S) their signed weights; with two exclusive classes, (1, S) for the second.
         intercept_: (classes,) or (1,) offsets of the scores.
     """
 
     def __init__(
-        self, C: float = 1.0, *, kernel: str = "intersection", tol: float = 1e-3, device: Device = "auto"
+        self, C: Candidates = 1.0, *, kernel: str = "intersection", tol: float = 1e-3, device: Device = "auto"
     ) -> None:
         self.C = C
         self.kernel = kernel
@@ -60,30 +68,40 @@ class KernelSVC(Classifier):
         self.device = device
 
     def check_parameters(self) -> None:
-        check_number("C", self.C)
-        check_choice("kernel", self.kernel, _KERNELS)
+        candidates_in(self.C)
+        check_choice("kernel", self.kernel, KERNELS)
         check_number("tol", self.tol)
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Learn from (N, D) histograms and their N labels."""
+        """Learn from (N, D) histograms and their labels, in any form that `LinearSVC.fit` takes."""
         rows = self._rows_to_fit(X).detach()
-        classes, members = self._classes_of(y, len(rows))
-        gram = to_numpy(_KERNELS[self.kernel](rows, rows).double())
+        labels = self._labels_to_fit(y, len(rows))
+        gram = to_numpy(KERNELS[self.kernel].gram(rows, rows).double())
 
-        positives = range(int(len(classes) == 2), len(classes))
-        with ThreadPoolExecutor(
-            torch.get_num_threads()
-        ) as pool:  # the solver is serial, and releases the GIL
-            solutions = pool.map(lambda positive: self._solve(gram, members == positive), positives)
-            weights, self.intercept_ = map(np.array, zip(*solutions, strict=True))
+        def held_out_scores(C: float, fold: np.ndarray) -> np.ndarray:
+            weights, intercepts = self._train(gram[np.ix_(~fold, ~fold)], labels.take(~fold), C)
+            return gram[np.ix_(fold, ~fold)] @ weights.T + intercepts
+
+        self.C_, self.cv_scores_ = choose_cost(self.C, labels, held_out_scores)
+        weights, self.intercept_ = self._train(gram, labels, self.C_)
         support = np.flatnonzero(weights.any(axis=0))
         self.support_vectors_, self.dual_coef_ = to_numpy(rows[support]), weights.take(support, axis=1)
-        self.classes_, self.n_features_in_ = classes, rows.shape[1]
+        self.classes_, self.multilabel_ = labels.classes, labels.multilabel
+        self.n_features_in_ = rows.shape[1]
         return self
 
-    def _solve(self, gram: np.ndarray, inside: np.ndarray) -> tuple[np.ndarray, float]:
+    def _train(self, gram: np.ndarray, labels: Labels, C: float) -> tuple[np.ndarray, np.ndarray]:
+        """The (problems, N) weights of the samples, and the intercepts."""
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # SVC is serial, and releases the GIL
+            solutions = pool.map(partial(self._solve, gram, C), labels.inside(labels.positives))
+            weights, intercepts = map(np.array, zip(*solutions, strict=True))
+        return weights, intercepts
+
+    def _solve(self, gram: np.ndarray, C: float, inside: np.ndarray) -> tuple[np.ndarray, float]:
+        if inside.all() or not inside.any():  # SVC refuses a label that all samples have, or none
+            return np.zeros(len(gram)), 1.0 if inside.any() else -1.0
         # Without a seed of its own, SVC would draw one from NumPy's global generator.
-        solver = SVC(C=self.C, kernel="precomputed", tol=self.tol, random_state=0).fit(gram, inside)
+        solver = SVC(C=C, kernel="precomputed", tol=self.tol, random_state=0).fit(gram, inside)
         weights = np.zeros(len(gram))
         weights[solver.support_] = solver.dual_coef_[0]
         return weights, solver.intercept_[0]
@@ -92,7 +110,7 @@ class KernelSVC(Classifier):
         self.check_parameters()
         support, weights = send(self.support_vectors_, device, rows.dtype), send(self.dual_coef_, device)
         chunks = rows.split(max(_SCORING_VALUES // max(support.shape), 1))
-        grams = (_KERNELS[self.kernel](send(chunk, device), support).double() for chunk in chunks)
+        grams = (KERNELS[self.kernel].gram(send(chunk, device), support).double() for chunk in chunks)
         return torch.cat([product(gram, weights.T) for gram in grams]) + send(self.intercept_, device)
 
     def _first_bad_row(self, rows: Tensor) -> tuple[int, str] | None:
@@ -103,4 +121,5 @@ class KernelSVC(Classifier):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.positive_only = self.kernel == "chi2"
+        tags.classifier_tags.multi_label = True
         return tags

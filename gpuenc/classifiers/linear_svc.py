@@ -9,11 +9,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils import Tags
 from torch import Tensor
 
 from gpuenc.arrays import Device, send, share, to_numpy
 from gpuenc.classifiers.base import Classifier
+from gpuenc.classifiers.labels import Labels
+from gpuenc.classifiers.selection import Candidates, candidates_in, choose_cost
 from gpuenc.classifiers.spaces import FeatureSpace, SampleSpace, Space, largest_square
 from gpuenc.classifiers.squared_hinge import minimize
 from gpuenc.parameters import check_choice, check_flags, check_integer, check_number
@@ -40,7 +42,7 @@ class LinearSVC(Classifier):
     Newton's method on the N × N Gram matrix or on the features, or sweeps over blocks of rows in the dual.
 
     Args:
-        C: the price of errors; a smaller one regularises more.
+        C: the price of errors; a smaller one regularises more. From a list, cross-validation chooses.
         tol: training ends when each class's objective is within tol² of its minimum, relatively.
         max_iter: the most Newton steps or sweeps; a `ConvergenceWarning` says when they were too few.
         fit_intercept: whether to learn b.
@@ -51,14 +53,16 @@ class LinearSVC(Classifier):
 
     Attributes:
         classes_: the sorted labels.
-        coef_: (classes, D) weights in the samples' type; with two classes, (1, D) for the second.
+        multilabel_: whether a sample may have several.
+        C_, cv_scores_: the C of the model, and how well each of a list did, or else None.
+        coef_: (classes, D) weights in the samples' type; with two exclusive classes, (1, D) for the second.
         intercept_: (classes,) or (1,) values of b.
         n_iter_: the Newton steps or sweeps that the slowest class took.
     """
 
     def __init__(
         self,
-        C: float = 1.0,
+        C: Candidates = 1.0,
         *,
         tol: float = 1e-4,
         max_iter: int = 1000,
@@ -76,7 +80,7 @@ class LinearSVC(Classifier):
         self.device = device
 
     def check_parameters(self) -> None:
-        check_number("C", self.C)
+        candidates_in(self.C)
         check_number("tol", self.tol)
         check_integer("max_iter", self.max_iter)
         check_flags(fit_intercept=self.fit_intercept)
@@ -87,30 +91,48 @@ class LinearSVC(Classifier):
             check_choice("class_weight, unless it is a dict,", self.class_weight, (None, "balanced"))
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Learn from (N, D) samples and their N labels."""
+        """Learn from (N, D) samples and N labels, N sets of labels, or an (N, classes) matrix of 0 and 1."""
         rows = self._blocks_to_fit(X).detached()
-        classes, members = self._classes_of(y, len(rows))
-        class_costs = self.C * compute_class_weight(self.class_weight, classes=classes, y=classes[members])
+        labels = self._labels_to_fit(y, len(rows))
+        factors = labels.cost_factors(self.class_weight)
         if len(rows) > rows.shape[1] or len(rows) > _MAX_SIDE or not rows.is_array:
             rows = rows.kept()
-        space = self._space_for(rows, max(self.C, class_costs.max()))
+        newton = self._space_for(rows, max(candidates_in(self.C)) * max(1, factors.max()))
+        space = newton or FeatureSpace(rows, self.fit_intercept)
 
-        positives = torch.arange(int(len(classes) == 2), len(classes))
-        results = []
-        for group in positives.split(max((_GROUP_VALUES if space else _DUAL_GROUP_VALUES) // len(rows), 1)):
-            targets = partial(self._targets, group, share(members), share(class_costs).double())
-            results.append(self._solve(space, rows, targets))
+        def held_out_scores(C: float, fold: np.ndarray) -> np.ndarray:
+            # A sample without cost takes no part, so one Gram matrix serves every fold.
+            solutions, _ = self._train(newton, rows, labels, C * factors, ~fold)
+            return to_numpy(space.scores(solutions)).T[fold]
+
+        cost, merits = choose_cost(self.C, labels, held_out_scores)
+        solutions, steps = self._train(newton, rows, labels, cost * factors, np.ones(len(rows), bool))
+        self.coef_, self.intercept_ = map(to_numpy, space.to_model(solutions))
+        self.classes_, self.multilabel_ = labels.classes, labels.multilabel
+        self.C_, self.cv_scores_, self.n_features_in_, self.n_iter_ = cost, merits, rows.shape[1], steps
+        return self
+
+    def _train(
+        self, space: Space | None, rows: Rows, labels: Labels, class_costs: np.ndarray, used: np.ndarray
+    ) -> tuple[Tensor, int]:
+        """The solutions of all problems on the `used` samples, and the steps that the slowest took."""
+        size, positives = (
+            max((_GROUP_VALUES if space else _DUAL_GROUP_VALUES) // len(rows), 1),
+            labels.positives,
+        )
+        results = [
+            self._solve(
+                space, rows, partial(_targets, positives[start : start + size], labels, class_costs, used)
+            )
+            for start in range(0, len(positives), size)
+        ]
         solutions, steps, converged = zip(*results, strict=True)
         if not all(converged):
             message = (
                 f"LinearSVC did not converge in {max(steps)} steps: raise max_iter, or scale the features"
             )
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
-
-        model = (space or FeatureSpace(rows, self.fit_intercept)).to_model(torch.cat(solutions))
-        self.coef_, self.intercept_ = map(to_numpy, model)
-        self.classes_, self.n_features_in_, self.n_iter_ = classes, rows.shape[1], max(steps)
-        return self
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        return torch.cat(solutions), max(steps)
 
     def _space_for(self, rows: Rows, largest_cost: float) -> Space | None:
         """Where Newton's method is to work, or None where the dual solver is better."""
@@ -125,14 +147,6 @@ class LinearSVC(Classifier):
             if largest_cost * largest_square(sample) <= _MAX_STIFFNESS:
                 return None
         return FeatureSpace(rows, self.fit_intercept)
-
-    def _targets(
-        self, positives: Tensor, members: Tensor, class_costs: Tensor, place: Any
-    ) -> tuple[Tensor, Tensor]:
-        """The (K, n) signs and costs of the samples at `place`, for each class of `positives`."""
-        inside = members[place] == positives[:, None]
-        costs = torch.where(inside | (len(class_costs) == 2), class_costs[members[place]], self.C)
-        return 2 * inside.double() - 1, costs
 
     def _solve(
         self, space: Space | None, rows: Rows, targets: Callable[[Any], tuple[Tensor, Tensor]]
@@ -160,3 +174,17 @@ class LinearSVC(Classifier):
             upload = send(self.coef_, device, torch.float64)
             _uploads[self] = (self.coef_, upload)
         return upload
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+
+def _targets(
+    positives: np.ndarray, labels: Labels, class_costs: np.ndarray, used: np.ndarray, place: Any
+) -> tuple[Tensor, Tensor]:
+    """The (K, n) signs and costs of the samples at `place`, for each class of `positives`."""
+    inside = labels.take(place).inside(positives)
+    costs = np.where(inside, class_costs[positives, 1:], class_costs[positives, :1]) * used[place]
+    return share(2.0 * inside - 1).contiguous(), share(costs).contiguous()

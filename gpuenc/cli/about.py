@@ -19,10 +19,10 @@ def demo(device: DeviceName = "auto") -> None:
 
         train, test = demo_split()
         score = score_split(load_recipe(DEFAULT_RECIPE, OVERRIDES, device), train, test, 0, monitor)
-        classes = score.class_accuracy
+        classes = score.by_class
         echo(f"Trained on {len(train)} crops of two photographs, and tested on {len(test)} from other areas.")
         print_table([("  " + name, f"{accuracy:.1%}") for name, accuracy in classes.items()])
-        echo(f"Accuracy: {score.mean_class_accuracy:.1%} (chance is {1 / len(classes):.1%})")
+        echo(f"Accuracy: {score.mean:.1%} (chance is {1 / len(classes):.1%})")
         echo(
             f"Speed: {score.test_images_per_second:,.0f} images/s "
             f"at {CROP_SIDE} x {CROP_SIDE} pixels, on {device_name(device)}"

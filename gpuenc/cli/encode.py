@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, echo
 
-from gpuenc.cli.options import ArrayKey, Data, Layout, Model
+from gpuenc.cli.options import ArrayKey, Data, Layout, Model, MultiLabel
 from gpuenc.cli.terminal import monitored
 from gpuenc.io.atomic import check_output
 from gpuenc.io.text import printable
@@ -47,6 +47,7 @@ def encode(
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Write the shards on this Ray cluster's workers.")
     ] = None,
+    multi_label: MultiLabel = None,
     key: ArrayKey = None,
     layout: Layout = None,
 ) -> None:
@@ -58,7 +59,7 @@ def encode(
             model, data, output = (str(Path(path).absolute()) for path in (model, data, output))
         needs_shards = shard_size is not None or ray is not None or device == "all" or "," in device
         is_folder = _is_folder(output, data, needs_shards)
-        dataset = read_dataset(data, key=key, layout=layout)
+        dataset = read_dataset(data, key=key, layout=layout, multi_label=multi_label)
         if not is_folder:
             echo(printable(_write_file(model, data, dataset, output, dtype.value, device, monitor)))
             return

@@ -29,3 +29,17 @@ Overrides = Annotated[
 ]
 Seed = Annotated[int, Option(min=0, max=2**31, metavar="S", help="Seeds every random choice.")]
 DeviceName = Annotated[str, Option("--device", metavar="D", help="auto, cpu, cuda or cuda:N.")]
+MultiLabel = Annotated[
+    str | None,
+    Option(
+        "--multi-label",
+        metavar="HOW",
+        help="How a list gives several labels, if not as a;b: comma, space, rows, columns, or no.",
+    ),
+]
+IgnoreSplit = Annotated[
+    bool, Option("--ignore-split", help="Use all of DATA, whatever its split column or folders say.")
+]
+ChooseC = Annotated[
+    bool, Option("--choose-c", help="Choose the SVM's C by cross-validation on the training images.")
+]

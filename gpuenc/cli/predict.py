@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option, echo
 
-from gpuenc.cli.options import ArrayKey, Data, DeviceName, Layout, Model
+from gpuenc.cli.options import ArrayKey, Data, DeviceName, Layout, Model, MultiLabel
 from gpuenc.cli.terminal import monitored
 from gpuenc.io.atomic import check_output, write_bytes
 from gpuenc.io.text import csv_text, printable
@@ -14,6 +14,7 @@ def predict(
     model: Model,
     data: Data,
     output: Annotated[str | None, Option("--output", "-o", metavar="F.csv", help="Default: stdout.")] = None,
+    multi_label: MultiLabel = None,
     key: ArrayKey = None,
     layout: Layout = None,
     device: DeviceName = "auto",
@@ -22,7 +23,7 @@ def predict(
     with monitored() as monitor:
         from gpuenc.io.datasets import read_dataset
 
-        dataset = read_dataset(data, key=key, layout=layout)
+        dataset = read_dataset(data, key=key, layout=layout, multi_label=multi_label)
         if output is not None:
             check_output(output, [model, data, *dataset.files()])
 

@@ -92,10 +92,14 @@ class SparseCoding(Encoder):
         self.n_features_in_ = sets.values.shape[1]
         return self
 
-    def encode(self, sets: Descriptors) -> Tensor:
+    def codes(self, sets: Descriptors) -> Codes:
+        """The code of each row, before pooling."""
         coder = self._dictionary(None)  # settings may have changed since the fit
         coder.components_ = self.dictionary_.components_
-        codes = coder.code(sets.with_values(unit_rows(widened(sets.values, share(coder.components_)))))
+        return coder.code(sets.with_values(unit_rows(widened(sets.values, share(coder.components_)))))
+
+    def encode(self, sets: Descriptors) -> Tensor:
+        codes = self.codes(sets)
         return pool_magnitudes(codes, sets, self.regions, self.region_dimension).to(sets.values.dtype)
 
     def _dictionary(self, seed: int | None) -> DictionaryLearning:

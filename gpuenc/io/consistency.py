@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from gpuenc.arrays import MAX_MAGNITUDE
 from gpuenc.estimator import Estimator
 from gpuenc.io.schema import is_fitted_attribute
-from gpuenc.parameters import check_integer, check_number
+from gpuenc.parameters import check_flags, check_integer, check_number
 
 
 class _Array(NamedTuple):
@@ -169,7 +169,9 @@ def _check_arrays(estimator: Any) -> dict[str, Any]:
     if "Classifier" in _class_names(estimator):
         if not isinstance(classes := estimator.classes_, np.ndarray) or classes.ndim != 1 or len(classes) < 2:
             raise ValueError("classes_ must list at least two labels")
-        lengths |= {"classes": len(classes), "scores": 1 if len(classes) == 2 else len(classes)}
+        check_flags(multilabel_=estimator.multilabel_)
+        shared = len(classes) == 2 and not estimator.multilabel_
+        lengths |= {"classes": len(classes), "scores": 1 if shared else len(classes)}
     for kind in reversed(_class_names(estimator)):
         for name, (axes, low, high) in _CONTENTS.get(kind, {}).items():
             array = attrgetter(name)(estimator)

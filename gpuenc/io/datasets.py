@@ -6,7 +6,7 @@ import os
 import posixpath
 import sys
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -26,6 +26,8 @@ from gpuenc.io.descriptor_files import (
 )
 from gpuenc.io.folders import is_litter, is_pattern, match, walk
 from gpuenc.io.items import DescriptorFile, Sides, Unreadable, file_of, suffix_of
+from gpuenc.io.label_forms import FORMS, names_in
+from gpuenc.io.parts import TRAIN, part_named
 from gpuenc.parameters import check_choice
 
 _PICTURES, _TARS, _DESCRIPTORS = "pictures", "tars", "descriptor files"
@@ -44,14 +46,14 @@ class Dataset:
     Attributes:
         ids: POSIX paths, relative to the folder or to the list's folder.
         items: what to encode: paths, the classes of `gpuenc.io.items`, or pictures in memory.
-        labels: class names, with "" for an item that has none.
-        has_split: whether the list has a split column.
+        labels: class names, with "" for an item that has none; or, if `multilabel`, sorted tuples of them.
+        splits: each item's part of a fixed split, as the list or the folder spells it; or None.
     """
 
     ids: list[str]
     items: list[Any]
-    labels: list[str]
-    has_split: bool = False
+    labels: list[Any]
+    splits: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -59,7 +61,14 @@ class Dataset:
     def take(self, places: Iterable[int]) -> Dataset:
         places = list(places)
         ids, items, labels = ([part[i] for i in places] for part in (self.ids, self.items, self.labels))
-        return replace(self, ids=ids, items=items, labels=labels)
+        return Dataset(ids, items, labels, self.splits and [self.splits[i] for i in places])
+
+    @property
+    def multilabel(self) -> bool:
+        return bool(self.labels) and isinstance(self.labels[0], tuple)
+
+    def class_sizes(self) -> Counter[str]:
+        return Counter(name for label in self.labels for name in names_in(label))
 
     def files(self) -> Iterator[str]:
         """The paths of the files that hold the items."""
@@ -73,7 +82,11 @@ class Dataset:
 
 
 def read_dataset(
-    path: str | os.PathLike[str], *, key: str | None = None, layout: str | None = None
+    path: str | os.PathLike[str],
+    *,
+    key: str | None = None,
+    layout: str | None = None,
+    multi_label: str | None = None,
 ) -> Dataset:
     """List the pictures or descriptor files that `path` stands for, without loading them.
 
@@ -83,14 +96,19 @@ def read_dataset(
         key: the name of the descriptors' array, for files that hold several.
         layout: "rows" if a file's matrix is N × D, or "columns" if it is D × N. By default the shapes decide.
             Where there are both pictures and descriptor files, `key` or `layout` chooses the latter.
+        multi_label: how a list gives an image several labels, where that does not show: "comma" or "space"
+            between them, one in each of several "rows", or "columns" of 0 and 1. "no" takes labels whole.
     """
     if layout is not None:
         check_choice("layout", layout, LAYOUTS)
+    if multi_label is not None:
+        check_choice("multi_label", multi_label, FORMS)
     source, asked = Path(path), key is not None or layout is not None
     if source.suffix.lower() in lists.SUFFIXES and not source.is_dir():
-        data, kind = _listed(source)
+        data, kind = _listed(source, multi_label)
     else:
         data, kind = _found(source, key, asked)
+        data = _with_split_folders(data)
     if not data:
         raise ValueError(f"there are no pictures or descriptor files in {source}")
     if all(isinstance(item, Unreadable) for item in data.items):
@@ -98,13 +116,27 @@ def read_dataset(
     return _as_descriptor_files(data, key, layout) if kind == _DESCRIPTORS else data
 
 
-def _listed(source: Path) -> tuple[Dataset, str]:
+def _listed(source: Path, multi_label: str | None) -> tuple[Dataset, str]:
     """All that a list names is an item, so a file of the rarer kind is reported when it is read."""
-    labels, has_split = lists.read_list(source)
-    ids = sorted(labels)
+    ids, labels, splits = lists.read_list(source, multi_label)
     stored = sum(name.lower().endswith(array_files.SUFFIXES) for name in ids)
-    data = Dataset(ids, _paths(source.parent, ids), [labels[name] for name in ids], has_split)
-    return data, _DESCRIPTORS if 2 * stored > len(ids) else _PICTURES
+    data = Dataset(ids, _paths(source.parent, ids), labels, splits)
+    in_order = data.take(sorted(range(len(ids)), key=ids.__getitem__))
+    return in_order, _DESCRIPTORS if 2 * stored > len(ids) else _PICTURES
+
+
+def _with_split_folders(data: Dataset) -> Dataset:
+    """Folders such as train/ and test/ are the parts of a split, provided that there are classes within."""
+    splits = _first_folders(data.ids)
+    parts = {name: part_named(name) for name in set(splits)}
+    if TRAIN not in parts.values() or not set(parts.values()) - {TRAIN, None}:
+        return data
+    labels = data.labels
+    if all(label in ("", split) for label, split in zip(labels, splits, strict=True)):  # no .cls gave them
+        below = _first_folders(name.partition("/")[2] for name in data.ids)
+        labels = ["" if name.lower().endswith(_SUFFIXES) else name for name in below]
+    has_classes = any(label and parts[split] == TRAIN for label, split in zip(labels, splits, strict=True))
+    return replace(data, labels=labels, splits=splits) if has_classes else data
 
 
 def _found(source: Path, key: str | None, asked: bool) -> tuple[Dataset, str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.pipeline import Pipeline
 
+from gpuenc.classifiers.labels import for_each_class
 from gpuenc.codebooks.pca import PCA
 from gpuenc.encoders.base import Encoder
 from gpuenc.features.base import LocalFeatures
@@ -43,7 +44,7 @@ def encode_batches(
     The other items go to `monitor.skipper`, even if that is all of them. The progress bar stays on the
     screen until this is exhausted or closed.
     """
-    encoder, *others = _parts(model)[0]
+    encoder, *others = parts_of(model)[0]
     _check_kind(encoder, data)
     with monitor.stage(f"{verb} {len(data):,} images") as progress:
         on_error = monitor.skipper(data.ids)
@@ -55,25 +56,43 @@ def encode_batches(
 
 
 def predict(model: Any, data: Dataset, monitor: Monitor) -> list[Prediction]:
-    """The best class of each readable item, with the classifier's decision value for that class."""
-    classifier = _parts(model)[1]
-    if classifier is None:
-        raise ValueError("the model has no classifier; fit it on images with labels, or use `gpuenc encode`")
-    predictions: list[Prediction] = []
-    with closing(encode_batches(model, data, monitor, "Classifying")) as batches:
-        for places, vectors in _joined(_some(batches), _ROWS_TO_SCORE):
-            predictions += map(Prediction, data.take(places).ids, *_best(classifier, vectors))
+    """The labels of each readable item, from the best, with the classifier's decision values for them.
+
+    An item that a multi-label classifier gives no label gets "", with the score of the closest class.
+    """
+    classifier, predictions = classifier_of(model), []
+    names = classifier.classes_.tolist()
+    with closing(score_batches(model, data, monitor)) as batches:
+        for places, scores in batches:
+            for place, row, given in zip(
+                places, scores, labels_given(scores, classifier.multilabel_), strict=True
+            ):
+                ranked = sorted(np.flatnonzero(given), key=lambda k: -row[k])
+                labels = [(names[k], row[k]) for k in ranked] or [("", row.max())]
+                predictions += [Prediction(data.ids[place], name, float(score)) for name, score in labels]
     return predictions
 
 
-def _best(classifier: Any, vectors: np.ndarray) -> tuple[list[Any], list[float]]:
-    scores = classifier.decision_function(vectors)
-    if scores.ndim == 1:  # two classes share one value, which is positive for the second
-        scores = np.column_stack([-scores, scores])
-    return classifier.classes_[scores.argmax(axis=1)].tolist(), scores.max(axis=1).tolist()
+def score_batches(model: Any, data: Dataset, monitor: Monitor) -> Generator[Batch, None, None]:
+    """The places of the readable items, and their (n, classes) decision values."""
+    classifier = classifier_of(model)
+    with closing(encode_batches(model, data, monitor, "Classifying")) as batches:
+        for places, vectors in _joined(_some(batches), _ROWS_TO_SCORE):
+            yield places, for_each_class(classifier.decision_function(vectors))
 
 
-def _parts(model: Any) -> tuple[list[Any], Any]:
+def labels_given(scores: np.ndarray, multilabel: bool) -> np.ndarray:
+    """(n, classes) marks of the labels that these decision values stand for."""
+    return scores > 0 if multilabel else scores.argmax(axis=1)[:, None] == np.arange(scores.shape[1])
+
+
+def classifier_of(model: Any) -> Any:
+    if (classifier := parts_of(model)[1]) is None:
+        raise ValueError("the model has no classifier; fit it on images with labels, or use `gpuenc encode`")
+    return classifier
+
+
+def parts_of(model: Any) -> tuple[list[Any], Any]:
     """A model's transforming steps, and its final classifier or None."""
     steps = _steps(model)
     match steps:

@@ -1,17 +1,19 @@
-"""Checks of a data set's classes, and its splits. None of this opens a picture."""
+"""Checks of a data set's classes, and its random splits. None of this opens a picture."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 import numpy as np
+from sklearn.utils import get_tags
 
 from gpuenc.io.datasets import Dataset
 from gpuenc.io.items import Unreadable
+from gpuenc.io.label_forms import names_in
+from gpuenc.io.parts import part_named
 from gpuenc.io.text import listed
 from gpuenc.jobs.monitor import Monitor
 
 MAX_DEFAULT_TRAIN_PER_CLASS = 100
-_SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 
 def without_damage(data: Dataset, monitor: Monitor) -> Dataset:
@@ -24,43 +26,66 @@ def without_damage(data: Dataset, monitor: Monitor) -> Dataset:
 
 def labelled(data: Dataset, monitor: Monitor) -> Dataset:
     """The items that have a label, provided that a classifier can be trained on them."""
-    classes = sorted(set(data.labels) - {""})
+    classes = sorted(data.class_sizes())
     if not classes:
         raise ValueError("there are no labels: put each class in a subfolder, or add a 'label' column")
     if len(classes) == 1:
         raise ValueError(f"a classifier needs at least two classes, and there is only {classes[0]!r}")
-    if {name.casefold() for name in classes} <= _SPLIT_NAMES:
-        monitor.warn(f"the classes are {listed(classes)}; if these are splits, give one of them as DATA")
+    if all(map(part_named, classes)):
+        monitor.warn(f"the classes are {listed(classes)}; if these are splits, each needs class subfolders")
     spellings = Counter(name.casefold() for name in classes)
     if twins := listed([name for name in classes if spellings[name.casefold()] > 1]):
         monitor.warn(f"these labels differ only in capitals, and count as separate classes: {twins}")
-    for item, label in zip(data.ids, data.labels, strict=True):
-        if not label:
-            monitor.skip(item, "it has no label")
+    return without_unlabelled(data, monitor)
+
+
+def without_unlabelled(data: Dataset, monitor: Monitor) -> Dataset:
+    """Where an image may have several labels it may also have none, and then it stays."""
+    bare = [item for item, label in zip(data.ids, data.labels, strict=True) if not label]
+    if data.multilabel:
+        if bare:
+            monitor.warn(f"these images have no label, and count as showing no class: {listed(bare, 3)}")
+        return data
+    for item in bare:
+        monitor.skip(item, "it has no label")
     return data.take(place for place, label in enumerate(data.labels) if label)
 
 
-def check_class_weight(classifier: object, data: Dataset) -> None:
-    weights = getattr(classifier, "class_weight", None)
-    if isinstance(weights, Mapping) and (unknown := set(weights) - set(data.labels)):
+def check_classifier(classifier: object, data: Dataset) -> None:
+    """Refuse now what the classifier would refuse once the images are encoded."""
+    sizes, weights = data.class_sizes(), getattr(classifier, "class_weight", None)
+    if isinstance(weights, Mapping) and (unknown := set(weights) - set(sizes)):
         raise ValueError(f"class_weight names {min(unknown)!r}, but no training item has that label")
+    if data.multilabel and not get_tags(classifier).classifier_tags.multi_label:
+        raise ValueError(
+            f"images have several labels, and {type(classifier).__name__} takes only one; "
+            "use a recipe with LinearSVC or KernelSVC"
+        )
+    if np.size(getattr(classifier, "C", 1)) > 1 and max(sizes.values()) < 2:
+        raise ValueError("choosing C by cross-validation needs at least two training images of a class")
 
 
 def classes_under(size: int, data: Dataset) -> str:
     """The names and sizes of the classes with fewer than `size` images, for a message."""
-    sizes = sorted(Counter(data.labels).items())
+    sizes = sorted(data.class_sizes().items())
     return listed([f"{name} ({count})" for name, count in sizes if count < size])
 
 
-def training_size(data: Dataset, asked: int | None, monitor: Monitor) -> int:
-    """Check the number of training images a class. The default is half of the smallest class, up to a cap."""
-    sizes = Counter(data.labels).values()
+def training_size(data: Dataset, asked: int | None, monitor: Monitor) -> int | None:
+    """Check the number of training images a class. The default is half of the smallest class, up to a cap.
+
+    With several labels, whose sizes differ far more, it is None: half of each class.
+    """
+    sizes = data.class_sizes().values()
+    if asked is None and data.multilabel:
+        if max(sizes) < 2:
+            raise ValueError("a class needs one image to train on and one to test, and none has two")
+        return None
     if asked is None:
         if single := classes_under(2, data):
             raise ValueError(f"a class needs one image to train on and one to test; too small: {single}")
         return min(min(sizes) // 2, MAX_DEFAULT_TRAIN_PER_CLASS)
-    if short := classes_under(asked, data):
-        raise ValueError(f"--train-per-class is {asked}, but these classes have fewer images: {short}")
+    check_enough(data, asked)
     if max(sizes) == asked:
         raise ValueError(
             f"--train-per-class {asked} leaves no image to test: {classes_under(asked + 1, data)}"
@@ -70,12 +95,29 @@ def training_size(data: Dataset, asked: int | None, monitor: Monitor) -> int:
     return asked
 
 
-def random_split(data: Dataset, train_per_class: int, seed: int) -> tuple[Dataset, Dataset]:
-    """Draw the training images of each class. All others are for testing."""
-    generator, members = np.random.default_rng(seed), defaultdict(list)
+def check_enough(data: Dataset, train_per_class: int) -> None:
+    if short := classes_under(train_per_class, data):
+        raise ValueError(
+            f"--train-per-class is {train_per_class}, but these classes have fewer images: {short}"
+        )
+
+
+def random_split(data: Dataset, train_per_class: int | None, seed: int) -> tuple[Dataset, Dataset]:
+    """Draw the training images of each class, or half of them for None. All others are for testing.
+
+    With several labels the rarest class draws first, and each draws only what the others have not given it.
+    """
+    generator, lists = np.random.default_rng(seed), defaultdict(list)
     for place, label in enumerate(data.labels):
-        members[label].append(place)
-    in_training = np.zeros(len(data), bool)
-    for name in sorted(members):
-        in_training[generator.choice(members[name], train_per_class, replace=False)] = True
+        for name in names_in(label) or [""]:
+            lists[name].append(place)
+    in_training, settled = np.zeros((2, len(data)), bool)
+    for name in sorted(lists, key=lambda name: (data.multilabel and len(lists[name]), name)):
+        members = np.array(lists[name])
+        half = (len(members) + 1) // 2
+        wanted = (train_per_class or half) if name else min(train_per_class or half, half)
+        free = members[~(in_training | settled)[members]]
+        lacking = np.clip(wanted - in_training[members].sum(), 0, len(free))
+        in_training[generator.choice(free, lacking, replace=False)] = True
+        settled[members] = train_per_class is None  # or common classes would draw a rare one's test images
     return data.take(np.flatnonzero(in_training)), data.take(np.flatnonzero(~in_training))

@@ -1,66 +1,41 @@
-"""Measure recipes on random splits of a labelled data set."""
+"""Measure recipes on splits of a labelled data set."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from statistics import fmean, stdev
 from time import perf_counter
-from typing import Any
 
+import numpy as np
+
+from gpuenc.classifiers.labels import Labels
 from gpuenc.io.datasets import Dataset
-from gpuenc.jobs.apply import predict
-from gpuenc.jobs.classes import check_class_weight, labelled, random_split, training_size, without_damage
-from gpuenc.jobs.fit import fit_classifier
+from gpuenc.io.label_forms import names_in
+from gpuenc.jobs.apply import labels_given, score_batches
+from gpuenc.jobs.classes import check_classifier
+from gpuenc.jobs.fit import cross_validation, fit_classifier
+from gpuenc.jobs.mistakes import confusions, mistakes
 from gpuenc.jobs.monitor import Monitor
+from gpuenc.jobs.results import ACCURACY, PRECISION, Result, Score
+from gpuenc.jobs.splits import Protocol
 from gpuenc.jobs.stored import adapted
 from gpuenc.recipes.recipe import Recipe
 
 
-@dataclass(frozen=True)
-class Score:
-    """One recipe on one split. Classes with no test image are not in `class_accuracy` or its mean."""
-
-    seed: int
-    mean_class_accuracy: float
-    class_accuracy: dict[str, float]
-    test_images: int
-    fit_seconds: float
-    test_images_per_second: float
-
-
-def evaluate(
-    recipes: Sequence[Recipe],
-    data: Dataset,
-    *,
-    train_per_class: int | None,
-    repeats: int,
-    seed: int,
-    monitor: Monitor,
-) -> list[dict[str, Any]]:
-    """One result for each recipe. All get the same splits, drawn from `seed`, `seed + 1` and so on."""
+def evaluate(recipes: Sequence[Recipe], protocol: Protocol, monitor: Monitor) -> list[Result]:
+    """One result for each recipe. All get the same splits."""
+    train, test, _ = protocol.splits[0]
     for recipe in recipes:
         if recipe.classifier is None:
             raise ValueError(f"recipe {recipe.name} has no [classifier] to evaluate")
-    if data.has_split:
-        monitor.warn("the list's split column is not used: random splits are drawn from all listed images")
-    data = labelled(without_damage(data, monitor), monitor)
-    for recipe in recipes:
-        check_class_weight(recipe.classifier, data)
-    recipes = [adapted(recipe, data, monitor) for recipe in recipes]
-    train_per_class = training_size(data, train_per_class, monitor)
-    monitor.say(
-        f"{len(data):,} images in {len(set(data.labels))} classes; {train_per_class} of each to train"
-    )
+        check_classifier(recipe.classifier, train)
+    everything = Dataset(train.ids + test.ids, train.items + test.items, train.labels + test.labels)
+    recipes = [adapted(recipe, everything, monitor) for recipe in recipes]
+    monitor.say(protocol.summary)
     results = []
     for recipe in recipes:
         scores = []
-        for repeat in range(repeats):
-            train, test = random_split(data, train_per_class, seed + repeat)
-            scores.append(score_split(recipe, train, test, seed + repeat, monitor))
-            monitor.say(
-                f"{recipe.name}, split {repeat + 1} of {repeats}: {scores[-1].mean_class_accuracy:.1%}"
-            )
-        results.append(_summary(recipe, train_per_class, scores))
+        for number, split in enumerate(protocol.splits, 1):
+            scores.append(score_split(recipe, *split, monitor))
+            monitor.say(f"{recipe.name}, split {number} of {len(protocol.splits)}: {scores[-1].mean:.1%}")
+        results.append(Result(recipe, protocol.train_per_class, scores))
     return results
 
 
@@ -69,30 +44,38 @@ def score_split(recipe: Recipe, train: Dataset, test: Dataset, seed: int, monito
     started = perf_counter()
     model = fit_classifier(recipe, train, seed, monitor)
     fitted = perf_counter()
-    predictions = predict(model, test, monitor)
-    speed = len(predictions) / (perf_counter() - fitted)
-    truth = dict(zip(test.ids, test.labels, strict=True))
-    accuracy = _mean_by_class([(truth[item], label == truth[item]) for item, label, _ in predictions])
-    return Score(seed, fmean(accuracy.values()), accuracy, len(predictions), fitted - started, speed)
+    places, scores = map(np.concatenate, zip(*score_batches(model, test, monitor), strict=True))
+    speed = len(places) / (perf_counter() - fitted)
+
+    test, classes = test.take(places), model.classes_.tolist()
+    if not (sizes := test.class_sizes()):
+        raise ValueError("none of the test images that have a label could be read")
+    truth, given = _marks(test, classes), labels_given(scores, test.multilabel)
+    pairs = confusions(test, classes, given)
+    if test.multilabel:
+        precision = Labels(model.classes_, truth).merits(scores)
+        by_class = {name: precision.get(name, 0.0) for name in sorted(sizes)}
+    else:
+        by_class = {name: pairs[name, name] / sizes[name] for name in sorted(sizes)}
+    return Score(
+        seed=seed,
+        metric=PRECISION if test.multilabel else ACCURACY,
+        by_class=by_class,
+        train_images=sum(name not in monitor.skipped for name in train.ids),
+        test_images=len(test),
+        fit_seconds=fitted - started,
+        test_images_per_second=speed,
+        C=getattr(model[-1], "C_", None),
+        cross_validation=cross_validation(model[-1]),
+        class_sizes=sizes,
+        confusions=pairs,
+        mistakes=mistakes(test, classes, truth, given, scores),
+    )
 
 
-def _summary(recipe: Recipe, train_per_class: int, scores: list[Score]) -> dict[str, Any]:
-    accuracies = [score.mean_class_accuracy for score in scores]
-    return {
-        "recipe": recipe.name,
-        "mean_class_accuracy": fmean(accuracies),
-        "deviation": stdev(accuracies) if len(scores) > 1 else None,
-        "class_accuracy": _mean_by_class([pair for score in scores for pair in score.class_accuracy.items()]),
-        "fit_seconds": fmean(score.fit_seconds for score in scores),
-        "test_images_per_second": fmean(score.test_images_per_second for score in scores),
-        "train_per_class": train_per_class,
-        "settings": recipe.settings,
-        "splits": [asdict(score) for score in scores],
-    }
-
-
-def _mean_by_class(pairs: Sequence[tuple[str, float]]) -> dict[str, float]:
-    values = defaultdict(list)
-    for name, value in pairs:
-        values[name].append(value)
-    return {name: fmean(values[name]) for name in sorted(values)}
+def _marks(data: Dataset, classes: list[str]) -> np.ndarray:
+    """(N, classes) marks of each item's labels. A label that is none of `classes` gets no mark."""
+    columns, marks = {name: k for k, name in enumerate(classes)}, np.zeros((len(data), len(classes)), bool)
+    for row, label in enumerate(data.labels):
+        marks[row, [columns[name] for name in names_in(label) if name in columns]] = True
+    return marks

@@ -13,9 +13,11 @@ from sklearn.pipeline import make_pipeline
 from gpuenc.codebooks.pca import PCA
 from gpuenc.io.datasets import Dataset
 from gpuenc.io.items import system_reason
+from gpuenc.io.label_forms import names_in
 from gpuenc.jobs.apply import Batch
-from gpuenc.jobs.classes import check_class_weight, classes_under, labelled, without_damage
+from gpuenc.jobs.classes import check_classifier, classes_under, labelled, without_damage
 from gpuenc.jobs.monitor import Monitor
+from gpuenc.jobs.splits import training_part
 from gpuenc.jobs.stored import adapted
 from gpuenc.recipes.recipe import Recipe
 from gpuenc.sampling import choose
@@ -26,16 +28,14 @@ VALUES_IN_MEMORY = 2**31  # more training vectors than these 8 GiB go to a tempo
 
 def fit(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
     """Fit the encoder, and also the classifier where `data` has labels and the recipe has one."""
-    data = without_damage(data, monitor)
+    data = without_damage(training_part(data, monitor), monitor)
     recipe = adapted(recipe, data, monitor)
-    if data.has_split:
-        monitor.warn("the list's split column is not used: every listed image is for training")
     if recipe.classifier is not None and not any(data.labels):
         monitor.warn("no classifier is fitted: there are no class subfolders, and no 'label' column")
     if recipe.classifier is None or not any(data.labels):
         return fit_unlabelled(recipe, data, seed, monitor)
     data = labelled(data, monitor)
-    check_class_weight(recipe.classifier, data)
+    check_classifier(recipe.classifier, data)
     if single := classes_under(2, data):
         monitor.warn(f"these classes have a single image to learn from: {single}")
     return fit_classifier(recipe, data, seed, monitor)
@@ -56,7 +56,7 @@ def fit_classifier(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -
     """A Pipeline that ends with the classifier. The training vectors are freed on return."""
     steps = [_fit_encoder(recipe, data, seed, monitor)]
     vectors, labels = _encode(steps[0], data, monitor)
-    unread = set(data.labels) - set(labels)
+    unread = set(data.class_sizes()) - {name for label in labels for name in names_in(label)}
     for name in sorted(unread):
         monitor.warn(f"no training image of class {name} could be read, so it is never predicted")
     if recipe.reduce is not None:
@@ -67,7 +67,16 @@ def fit_classifier(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -
     if isinstance(weights := getattr(classifier, "class_weight", None), Mapping):
         classifier.set_params(class_weight={name: weights[name] for name in weights if name not in unread})
     with monitor.stage("Training the classifier"):
-        return make_pipeline(*steps, classifier.fit(vectors, np.array(labels)))
+        classifier.fit(vectors, labels if data.multilabel else np.array(labels))
+    if merits := ", ".join(f"{C:g}: {merit:.1%}" for C, merit in cross_validation(classifier)):
+        monitor.say(f"cross-validation chose C = {classifier.C_:g} ({merits})")
+    return make_pipeline(*steps, classifier)
+
+
+def cross_validation(classifier: Any) -> list[tuple[float, float]]:
+    """Each C that a fitted classifier tried, with its mean score over the folds."""
+    merits = getattr(classifier, "cv_scores_", None)
+    return [] if merits is None else list(zip(classifier.C, merits.tolist(), strict=True))
 
 
 def _fit_encoder(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
@@ -76,7 +85,7 @@ def _fit_encoder(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> 
         return encoder.fit(data.items, on_error=monitor.skipper(data.ids), progress=progress)
 
 
-def _encode(encoder: Any, data: Dataset, monitor: Monitor) -> tuple[np.ndarray, list[str]]:
+def _encode(encoder: Any, data: Dataset, monitor: Monitor) -> tuple[np.ndarray, list[Any]]:
     """The vectors and labels of the readable items."""
     failed: set[int] = set()
     with monitor.stage(f"Encoding {len(data):,} training images") as progress:

@@ -15,7 +15,7 @@ class Monitor:
 
     def __init__(self) -> None:
         self.skipped: dict[str, str] = {}
-        self._warned: set[str] = set()
+        self.warnings: dict[str, None] = {}  # as a set in order
         self._console = Console(stderr=True)
 
     def say(self, message: str) -> None:
@@ -23,8 +23,8 @@ class Monitor:
 
     def warn(self, message: object) -> None:
         """Show a warning, unless an earlier split or recipe already has."""
-        if (text := str(message)) not in self._warned:
-            self._warned.add(text)
+        if (text := str(message)) not in self.warnings:
+            self.warnings[text] = None
             self.say(f"warning: {text}")
 
     def skip(self, item: str, reason: str) -> None:

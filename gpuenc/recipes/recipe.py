@@ -12,6 +12,8 @@ from gpuenc.pipeline import ImageEncoder
 from gpuenc.recipes.catalog import recipe_text
 from gpuenc.recipes.tables import LATER_STEPS, NONES, Table, expanded, override, parameters_of, parse
 
+COSTS = [0.1, 1, 10, 100, 1000]  # for vectors of unit length or sum, as the encoders give
+
 _MAPPINGS = ("class_weight",)  # parameters whose table is a dict, not an estimator
 _OPTIONS = {"random_state": "--seed", "seed": "--seed", "device": "--device"}
 
@@ -27,11 +29,14 @@ class Recipe:
     classifier: Any
 
 
-def load_recipe(name: str, overrides: Iterable[str] = (), device: Device = "auto") -> Recipe:
+def load_recipe(
+    name: str, overrides: Iterable[str] = (), device: Device = "auto", choose_c: bool = False
+) -> Recipe:
     """Read a shipped recipe or a TOML file, and apply overrides such as "encoder.n_components=64".
 
     The file's top level is the table of an `ImageEncoder`, or with `parts` of a `ConcatenatedEncoder`.
     It may have two more tables: `reduce`, a PCA of the vectors, and `classifier`.
+    `choose_c` gives the classifier a list of C to cross-validate, unless it has one.
     """
     resolve_device(device)
     text = recipe_text(name)
@@ -39,7 +44,12 @@ def load_recipe(name: str, overrides: Iterable[str] = (), device: Device = "auto
         settings = expanded(parse(text))
         for assignment in overrides:
             settings = override(settings, assignment)
-        return Recipe(name, settings, *_build(settings, device))
+        encoder, reduce, classifier = _build(settings, device)
+        if choose_c and not hasattr(classifier, "C"):
+            raise ValueError("--choose-c needs a classifier that has a C: LinearSVC or KernelSVC")
+        if choose_c and not isinstance(classifier.C, list):
+            classifier.C, settings = COSTS, override(settings, f"classifier.C={COSTS}")
+        return Recipe(name, settings, encoder, reduce, classifier)
     except RecursionError as error:
         raise ValueError(f"recipe {name}: its tables or lists are nested too deeply") from error
     except (ValueError, TypeError, OverflowError) as error:

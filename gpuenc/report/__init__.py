@@ -1,0 +1,1 @@
+"""The page that `gpuenc evaluate --report` writes."""
