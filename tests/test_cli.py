@@ -214,14 +214,6 @@ def test_a_class_with_nothing_left_to_test_is_named_and_not_scored(run, photos):
     }
 
 
-@pytest.mark.parametrize("command", [["evaluate"], ["fit", "-o", "m"]])
-def test_a_split_column_is_not_ignored_in_silence(run, photos, command):
-    lines = [f"{path},{path.parent.name},train" for path in photos.glob("*/*")]
-    Path("list.csv").write_text("\n".join(["path,label,split", *lines]))
-    status, _, err = run(*command, "list.csv", *SETTINGS)
-    assert (status, "split column is not used" in err) == (0, True)
-
-
 def test_names_stay_text(run, photos):
     (photos / "across").rename(photos / "=1+1")
     (photos / "upright").rename(photos / "[red]<b>\x1b[2J")
@@ -242,6 +234,14 @@ def test_names_stay_text(run, photos):
         ("evaluate photos --json no/r.json", "cannot write no/r.json"),
         ("evaluate photos --recipe fisher --recipe fischer", "no recipe 'fischer'"),
         ("evaluate photos --set classifier=none", "no [classifier]"),
+        ("evaluate photos --report no/r.html", "cannot write no/r.html"),
+        ("evaluate photos --report photos/across/0.png", "one of the inputs"),
+        ("evaluate photos --report r --json ./r", "cannot both write"),
+        ("evaluate photos --test photos", "every test image is also a training image"),
+        ("evaluate photos --test photos/across", "the test images have no labels"),
+        ("evaluate photos --choose-c --train-per-class 1", "at least two training images"),
+        ("evaluate photos --choose-c --recipe fdpl", "needs a classifier that has a C"),
+        ("fit photos -o m --multi-label commas", "multi_label must be one of"),
         ("evaluate photos --device tpu", "device must be"),
         ("fit photos -o m --set classifier.C=0", "C must be"),
         ("fit photos -o photos/across/0.png", "one of the inputs"),

@@ -120,5 +120,5 @@ def _command(context: Context) -> str:
             continue
         for each in value if isinstance(value, list | tuple) else [value]:
             options += [option.opts[0]] if each is True else [option.opts[0], str(each)]
-    data = given["data"]
+    data = str(given["data"])
     return shlex.join(["gpuenc", "evaluate", f"./{data}" if data.startswith("-") else data, *options])

@@ -25,7 +25,7 @@ def copies_among(*parts: Dataset) -> list[list[str]]:
 
 def leaks(copies: Iterable[list[str]], train: Dataset, test: Dataset) -> dict[str, str]:
     """For each test item that is also trained on, the id that it has in `train`."""
-    trained, tested, found = set(train.ids), set(test.ids), {}
+    trained, tested, found = set(train.ids), set(test.ids), dict[str, str]()
     for group in copies:
         if twins := [name for name in group if name in trained]:
             found |= {name: twins[0] for name in group if name in tested}
@@ -39,7 +39,7 @@ def _alike(names: list[str], items: dict[str, Any], trait: Callable[[Any], Hasha
         source, inner = (item.source, item.group) if isinstance(item, DescriptorFile) else (item, None)
         with suppress(OSError, ItemError):  # an unreadable item is reported when its turn comes
             # An HDF5 file holds many sets, so it is not read for each: they count as one only by name.
-            groups[trait(source) if inner is None else (Path(source).resolve(), inner)].append(name)
+            groups[trait(source) if inner is None else (Path(str(source)).resolve(), inner)].append(name)
     return [group for group in groups.values() if len(group) > 1]
 
 
@@ -55,4 +55,4 @@ def _middle(source: Any) -> int:
 
 def _digest(source: Any) -> bytes:
     with open_source(source) as file:
-        return hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]

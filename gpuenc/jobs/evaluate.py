@@ -1,6 +1,8 @@
 """Measure recipes on splits of a labelled data set."""
 
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from time import perf_counter
 
 import numpy as np
@@ -11,7 +13,7 @@ from gpuenc.io.label_forms import names_in
 from gpuenc.jobs.apply import labels_given, score_batches
 from gpuenc.jobs.classes import check_classifier
 from gpuenc.jobs.fit import cross_validation, fit_classifier
-from gpuenc.jobs.mistakes import confusions, mistakes
+from gpuenc.jobs.mistakes import Mistake, confusions, mistakes, worst_of
 from gpuenc.jobs.monitor import Monitor
 from gpuenc.jobs.results import ACCURACY, PRECISION, Result, Score
 from gpuenc.jobs.splits import Protocol
@@ -44,15 +46,22 @@ def score_split(recipe: Recipe, train: Dataset, test: Dataset, seed: int, monito
     started = perf_counter()
     model = fit_classifier(recipe, train, seed, monitor)
     fitted = perf_counter()
-    places, scores = map(np.concatenate, zip(*score_batches(model, test, monitor), strict=True))
-    speed = len(places) / (perf_counter() - fitted)
-
-    test, classes = test.take(places), model.classes_.tolist()
-    if not (sizes := test.class_sizes()):
+    classes, pairs, sizes = model.classes_.tolist(), Counter[tuple[str, str]](), Counter[str]()
+    worst, kept, count = list[Mistake](), [], 0
+    with closing(score_batches(model, test, monitor)) as batches:
+        for places, scores in batches:
+            batch, count = test.take(places), count + len(places)
+            truth, given = _marks(batch, classes), labels_given(scores, test.multilabel)
+            sizes.update(batch.class_sizes())
+            pairs.update(confusions(batch, classes, given))
+            worst = worst_of(worst + mistakes(batch, classes, truth, given, scores))
+            if test.multilabel:  # only a ranking needs all scores at once
+                kept.append((truth, scores))
+    speed = count / (perf_counter() - fitted)
+    if not sizes:
         raise ValueError("none of the test images that have a label could be read")
-    truth, given = _marks(test, classes), labels_given(scores, test.multilabel)
-    pairs = confusions(test, classes, given)
     if test.multilabel:
+        truth, scores = map(np.concatenate, zip(*kept, strict=True))
         precision = Labels(model.classes_, truth).merits(scores)
         by_class = {name: precision.get(name, 0.0) for name in sorted(sizes)}
     else:
@@ -62,14 +71,14 @@ def score_split(recipe: Recipe, train: Dataset, test: Dataset, seed: int, monito
         metric=PRECISION if test.multilabel else ACCURACY,
         by_class=by_class,
         train_images=sum(name not in monitor.skipped for name in train.ids),
-        test_images=len(test),
+        test_images=count,
         fit_seconds=fitted - started,
         test_images_per_second=speed,
         C=getattr(model[-1], "C_", None),
         cross_validation=cross_validation(model[-1]),
         class_sizes=sizes,
         confusions=pairs,
-        mistakes=mistakes(test, classes, truth, given, scores),
+        mistakes=worst,
     )
 
 

@@ -14,7 +14,10 @@ WORST = 24  # mistakes that are kept
 
 
 class Mistake(NamedTuple):
-    """`margin` is how far a wrong class outscores the right one, or a label's score overshoots 0."""
+    """`margin` is how far the given class outscores the true one.
+
+    With several labels, it is the farthest that a label's score lies on the wrong side of zero.
+    """
 
     margin: float
     id: str
@@ -30,7 +33,7 @@ def confusions(test: Dataset, classes: Sequence[str], given: np.ndarray) -> Coun
     """
     pairs: Counter[tuple[str, str]] = Counter()
     for label, marks in zip(test.labels, given, strict=True):
-        truth, names = names_in(label), [classes[k] for k in np.flatnonzero(marks)]
+        truth, names = names_in(label), [classes[k] for k in np.flatnonzero(marks).tolist()]
         pairs.update((right, name) for right in truth for name in names if name == right or name not in truth)
     return pairs
 
@@ -51,13 +54,13 @@ def mistakes(
             test.ids[row],
             test.items[row],
             names_in(test.labels[row]),
-            tuple(classes[k] for k in np.flatnonzero(given[row])),
+            tuple(classes[k] for k in np.flatnonzero(given[row]).tolist()),
         )
         for row in nlargest(WORST, wrong, key=margins.__getitem__)
     ]
 
 
 def worst_of(found: Iterable[Mistake]) -> list[Mistake]:
-    """The worst of several splits, with each image once."""
+    """The worst of several batches or splits, with each image once."""
     by_image = {mistake.id: mistake for mistake in sorted(found, key=lambda mistake: mistake.margin)}
     return nlargest(WORST, by_image.values(), key=lambda mistake: mistake.margin)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 MAX_PANELS = 1024
 
 _GREY: dict[str, Any] = {"cmap": "gray", "vmin": 0, "vmax": 1}
+_TINTS = [(0, (0, 0.3, 1, 0.85)), (0.5, (0, 0.3, 1, 0)), (0.5, (1, 0, 0, 0)), (1, (1, 0, 0, 0.85))]
 _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a class may have $ in its name
 
 
@@ -31,22 +32,23 @@ def heat_map(
     `ax` is where to draw; by default a new figure. The other arguments are those of `explain`.
     """
     pyplot = _pyplot()
+    from matplotlib.colors import LinearSegmentedColormap
+
     name, score, baseline, heat, pixels = explain(model, image, label, tiles=tiles)
     if ax is None:
         height = np.clip(4.5 * heat.shape[0] / heat.shape[1], 2, 6)
         ax = pyplot.subplots(figsize=(5.8, height + 0.6), layout="constrained")[1]
-    density = heat * heat.size  # the score that the picture would get if it were all like this pixel
-    limit = float(np.abs(density).max()) or 1
+    density = heat * heat.size  # what a whole picture of such pixels would add to the score
+    limit = float(np.quantile(np.abs(density), 0.995) or np.abs(density).max() or 1)
     grey = luma(*np.moveaxis(pixels, 2, 0)) if pixels.ndim == 3 else pixels
-    ax.imshow(0.25 + 0.75 * grey, **_GREY)
-    strength = 0.8 * np.sqrt(np.abs(density) / limit)
-    ax.imshow(density, cmap="bwr", vmin=-limit, vmax=limit, alpha=strength)
-    key = pyplot.cm.ScalarMappable(pyplot.Normalize(-limit, limit), "bwr")
-    ax.figure.colorbar(key, cax=ax.inset_axes((1.03, 0, 0.04, 1)), label="score for each picture area")
+    ax.imshow(0.2 + 0.8 * grey, **_GREY)
+    tints = LinearSegmentedColormap.from_list("heat", _TINTS)
+    overlay = ax.imshow(density, cmap=tints, vmin=-limit, vmax=limit)
+    ax.figure.colorbar(overlay, cax=ax.inset_axes((1.03, 0, 0.04, 1)), label="score density")
     title = f"{printable(name)}\nscore {score:.2f}: baseline {baseline:.2f}, picture {score - baseline:+.2f}"
     ax.set_title(title, fontsize="medium", **_AS_TEXT)
     ax.set_axis_off()
-    return ax.figure.figure  # type: ignore[return-value]
+    return ax.figure.figure
 
 
 def nearest_patches(

@@ -67,13 +67,13 @@ def test_other_paths_are_refused(tmp_path):
 )
 def test_spreadsheet_forms_read_as_the_clean_list(tmp_path, text):
     data = read_list(tmp_path, text.format(root=tmp_path))
-    assert (data.ids, data.labels, data.has_split) == (IDS, LABELS, False)
+    assert (data.ids, data.labels, data.splits) == (IDS, LABELS, None)
     assert all(Path(item).exists() for item in data.items)
 
 
 def test_labels_are_optional_and_a_split_column_is_noticed(tmp_path):
     data = read_list(tmp_path, "path,split\ncat/a b.jpg,train\ndog/é.png,test\n")
-    assert (data.labels, data.has_split) == (["", ""], True)
+    assert (data.labels, data.splits) == (["", ""], ["train", "test"])
 
 
 @pytest.mark.parametrize(

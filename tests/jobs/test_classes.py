@@ -38,6 +38,17 @@ def test_small_classes_are_named(sizes, asked, message):
         training_size(dataset(**sizes), asked, Monitor())
 
 
+@pytest.mark.parametrize("size", [None, 3])
+def test_with_several_labels_every_class_is_trained_on_and_rare_ones_are_tested(size):
+    labels = [("common", "rare")] * 4 + [("common",)] * 30 + [("common", "other")] * 10 + [()] * 6
+    data = Dataset(list(map(str, range(50))), [None] * 50, labels)
+    for seed in range(10):
+        train, test = random_split(data, size, seed)
+        assert sorted(train.ids + test.ids) == sorted(data.ids)
+        expected = {"rare": 3, "other": 3, "common": 6} if size else {"rare": 2, "other": 5, "common": 22}
+        assert (train.class_sizes(), train.labels.count(())) == (expected, 3)
+
+
 def test_two_classes_are_needed():
     with pytest.raises(ValueError, match="only 'a'"):
         labelled(dataset(a=4), Monitor())

@@ -7,6 +7,7 @@ from gpuenc.io.datasets import Dataset, read_dataset
 from gpuenc.jobs.classes import random_split
 from gpuenc.jobs.evaluate import evaluate, score_split
 from gpuenc.jobs.monitor import Monitor
+from gpuenc.jobs.splits import plan
 from gpuenc.recipes.recipe import load_recipe
 from tests.fixtures.pictures import ANGLES, TINY, stripes, write_classes
 
@@ -25,7 +26,7 @@ def spy(monkeypatch, owner, name, see):
 def test_each_split_is_fitted_on_its_training_items_alone(tmp_path, monkeypatch):
     data, seen = read_dataset(write_classes(tmp_path)), []
     spy(monkeypatch, ge.ImageEncoder, "fit", seen.append)
-    evaluate([load_recipe("fisher", TINY)], data, train_per_class=2, repeats=2, seed=5, monitor=Monitor())
+    evaluate([load_recipe("fisher", TINY)], plan(data, None, 2, range(5, 7), Monitor()), Monitor())
     assert seen == [random_split(data, 2, seed)[0].items for seed in (5, 6)]
 
 
@@ -40,7 +41,7 @@ def test_training_vectors_are_freed_and_test_vectors_scored_in_batches(tmp_path,
         "decision_function",
         lambda rows: batches.append((len(rows), matrices[0]())),
     )
-    assert score_split(load_recipe("fisher", TINY), train, test, 0, Monitor()).mean_class_accuracy == 1
+    assert score_split(load_recipe("fisher", TINY), train, test, 0, Monitor()).mean == 1
     sizes, alive = zip(*batches, strict=True)
     assert max(sizes) < sum(sizes) == len(test)
     assert all(matrix is None for matrix in alive)
@@ -54,5 +55,5 @@ def test_classes_weigh_the_same_and_untested_ones_do_not_count():
     train = dataset([(name, name) for name in ANGLES] * 3)
     test = dataset([("slanted", "slanted")] + [("upright", "upright")] * 3 + [("across", "upright")])
     score = score_split(load_recipe("fisher", TINY), train, test, 0, Monitor())
-    assert score.class_accuracy == {"slanted": 1, "upright": 0.75}
-    assert score.mean_class_accuracy == pytest.approx(0.875)
+    assert score.by_class == {"slanted": 1, "upright": 0.75}
+    assert score.mean == pytest.approx(0.875)

@@ -12,6 +12,7 @@ from gpuenc.io.datasets import read_dataset
 from gpuenc.jobs.evaluate import evaluate
 from gpuenc.jobs.fit import fit
 from gpuenc.jobs.monitor import Monitor
+from gpuenc.jobs.splits import plan
 from gpuenc.recipes.recipe import load_recipe
 from tests.fixtures.pictures import TINY, write_classes
 from tests.jobs.test_evaluate import spy
@@ -80,7 +81,7 @@ def test_a_misspelt_class_weight_is_refused_before_any_recipe_is_fitted(data, mo
     with pytest.raises(ValueError, match="class_weight names 'acros'"):
         fit(wrong, data, 0, Monitor())
     with pytest.raises(ValueError, match="class_weight names 'acros'"):
-        evaluate([recipe(), wrong], data, train_per_class=2, repeats=1, seed=0, monitor=Monitor())
+        evaluate([recipe(), wrong], plan(data, None, 2, range(1), Monitor()), Monitor())
 
 
 def test_the_weight_of_a_class_that_could_not_be_read_is_dropped(data):
