@@ -34,7 +34,7 @@ MultiLabel = Annotated[
     Option(
         "--multi-label",
         metavar="HOW",
-        help="How a list gives several labels, if not as a;b: comma, space, rows, columns, or no.",
+        help="How a list gives an image several labels: semicolon, comma, space, rows, columns, or no.",
     ),
 ]
 IgnoreSplit = Annotated[

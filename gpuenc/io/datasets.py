@@ -96,8 +96,9 @@ def read_dataset(
         key: the name of the descriptors' array, for files that hold several.
         layout: "rows" if a file's matrix is N × D, or "columns" if it is D × N. By default the shapes decide.
             Where there are both pictures and descriptor files, `key` or `layout` chooses the latter.
-        multi_label: how a list gives an image several labels, where that does not show: "comma" or "space"
-            between them, one in each of several "rows", or "columns" of 0 and 1. "no" takes labels whole.
+        multi_label: how a list gives an image several labels, where that does not show: a "semicolon",
+            "comma" or "space" between them, one in each of several "rows", or "columns" of 0 and 1.
+            "no" takes labels whole.
     """
     if layout is not None:
         check_choice("layout", layout, LAYOUTS)

@@ -4,18 +4,19 @@ import ast
 import re
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 from gpuenc.io.text import listed
 
 Label: TypeAlias = str | tuple[str, ...]
 
-FORMS = ("comma", "space", "rows", "columns", "no")
+FORMS = ("semicolon", "comma", "space", "rows", "columns", "no")
 
-_SEPARATORS = {None: r"[;|]", "comma": r"[;|,]", "space": r"[;|\s]"}
-_MARKS = dict.fromkeys(("1", "1.0", "true", "yes", "x"), True)
-_MARKS |= dict.fromkeys(("0", "0.0", "-1", "-1.0", "false", "no", ""), False)
+_SEPARATORS = {"semicolon": r"[;|]", "comma": r"[;|,]", "space": r"[;|\s]"}
+_WORD_MARKS = {"true": True, "yes": True, "x": True, "false": False, "no": False, "": False}
 _BRACKETED = re.compile(r"""\[[-\d\s,]*\]|[\[({]\s*['"].*['"][\s,]*[\])}]""")
 
 
@@ -26,16 +27,11 @@ def names_in(label: Label) -> tuple[str, ...]:
 def from_cells(cells: Sequence[tuple[str, ...]], form: str | None) -> list[Label]:
     """Each image's label, from the text of its label cells."""
     distinct = {cell for row in set(cells) for cell in row}
-    if form == "no":
-        return _as_labels(cells, {cell: [cell] for cell in distinct}, several=False)
-    names = {cell: _split(cell, _SEPARATORS.get(form, _SEPARATORS[None])) for cell in distinct}
-    if form is None and all(len(parts) < 2 for parts in names.values()):
-        # "cat, dog" beside "cat" and "dog" is two labels, but "tench, Tinca tinca" is one.
-        if _joins_others(distinct, _SEPARATORS["comma"]):
-            return from_cells(cells, "comma")
-        _warn_of_joined(distinct)
-        names = {cell: parts if _BRACKETED.fullmatch(cell) else [cell] for cell, parts in names.items()}
-    return _as_labels(cells, names, several=form is not None)
+    if (chosen := form or _evident_form(distinct)) == "no":
+        names = {cell: [cell] for cell in distinct}
+    else:
+        names = {cell: _split(cell, chosen) for cell in distinct}
+    return _as_labels(cells, names, several=form not in (None, "no"))
 
 
 class Marks:
@@ -46,23 +42,32 @@ class Marks:
         self._rows: list[tuple[int, ...]] = []
 
     def add(self, row: list[str]) -> None:
-        if self._others and not self._asked:
-            return
-        marks = {at: _MARKS.get(row[at].strip().lower()) for at in self._names if at < len(row)}
-        self._others += [self._names.pop(at) for at, mark in marks.items() if mark is None]
+        marks = {at: _mark(row[at]) for at in self._names if at < len(row)}
+        self._others += [f"{self._names.pop(at)} ({row[at]!r})" for at in marks if marks[at] is None]
         self._rows.append(tuple(at for at, mark in marks.items() if mark))
 
     def labels(self) -> list[Label] | None:
         """None if this is no such table."""
-        if self._asked and len(self._names) < 2:
-            raise ValueError("--multi-label columns needs two or more columns that hold only 0 and 1")
-        if len(self._names) < 2 or (self._others and not self._asked):
+        if len(self._names.keys() & {at for row in self._rows for at in row}) < 2:
+            if self._asked:
+                raise ValueError("--multi-label columns needs two or more columns that hold only 0 and 1")
             return None
         if self._others:
-            message = f"these columns hold more than 0 and 1, and are not classes: {listed(self._others)}"
-            warnings.warn(message, stacklevel=2)
+            others = f"these columns hold more than 0 and 1: {listed(self._others)}"
+            advice = "no labels are read; to take the other columns as classes, add --multi-label columns"
+            warnings.warn(f"{others}; so {'they are not classes' if self._asked else advice}", stacklevel=2)
+            if not self._asked:
+                return None
         cells = [tuple(self._names[at] for at in row if at in self._names) for row in self._rows]
         return _as_labels(cells, {name: [name] for name in self._names.values()}, self._asked)
+
+
+@lru_cache(maxsize=256)
+def _mark(cell: str) -> bool | None:
+    try:
+        return {1.0: True, 0.0: False, -1.0: False}.get(float(cell))
+    except ValueError:
+        return _WORD_MARKS.get(cell.strip().lower())
 
 
 def _as_labels(cells: Sequence[tuple[str, ...]], names: dict[str, list[str]], several: bool) -> list[Label]:
@@ -73,7 +78,8 @@ def _as_labels(cells: Sequence[tuple[str, ...]], names: dict[str, list[str]], se
     return [labels[row][0] if labels[row] else "" for row in cells]
 
 
-def _split(cell: str, separator: str) -> list[str]:
+def _split(cell: str, form: str) -> list[str]:
+    separator = _SEPARATORS.get(form, _SEPARATORS["semicolon"])
     parts = _literal(cell) if _BRACKETED.fullmatch(cell) else re.split(separator, cell)
     return [sys.intern(name) for part in parts if (name := part.strip())]
 
@@ -90,22 +96,28 @@ def _literal(cell: str) -> list[str]:
         raise ValueError(f"the label {cell} is not a sound list; --multi-label no takes it whole") from error
 
 
-def _joins_others(cells: Collection[str], separator: str) -> list[str]:
-    """The cells whose parts are all cells too."""
-    parts = ((cell, _split(cell, separator)) for cell in cells)
-    return [cell for cell, names in parts if len(names) > 1 and all(name in cells for name in names)]
+def _evident_form(cells: Collection[str]) -> str:
+    """Separators also occur within names, so they count only where the parts between them recur.
 
-
-def _warn_of_joined(cells: Collection[str]) -> None:
-    """Commas and spaces also occur within names, so they only raise a doubt, where the parts recur."""
-    for form in ("comma", "space"):
-        parts = {cell: _split(cell, _SEPARATORS[form]) for cell in cells if cell}
+    "cat, dog" beside "cat" and "dog" is two labels, but "tench, Tinca tinca" is one. With spaces even that
+    is in doubt, as "sea lion" shows.
+    """
+    if any(map(_BRACKETED.fullmatch, cells)):
+        return "semicolon"
+    for form in _SEPARATORS:
+        parts = {cell: _split(cell, form) for cell in cells if cell}
+        uses = Counter(name for names in parts.values() for name in set(names))
         joined = [cell for cell, names in parts.items() if len(names) > 1]
-        recur = len({name for names in parts.values() for name in names}) <= len(parts)
-        if examples := _joins_others(cells, _SEPARATORS[form]) or (joined if recur else []):
+        of_others = [cell for cell in joined if all(name in cells for name in parts[cell])]
+        if form == "semicolon" and any(uses[name] > 1 for cell in joined for name in parts[cell]):
+            return form
+        if form == "comma" and of_others:
+            return form
+        if doubtful := of_others or (joined if form == "semicolon" or len(uses) <= len(parts) else []):
             warnings.warn(
-                f"labels such as {min(examples)!r} are read as one class each; if they list several, "
+                f"labels such as {min(doubtful)!r} are read as one class each; if they list several, "
                 f"add --multi-label {form}, and if not, --multi-label no",
                 stacklevel=2,
             )
-            return
+            break
+    return "no"

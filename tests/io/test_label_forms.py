@@ -2,6 +2,7 @@ import pytest
 
 from gpuenc.io.datasets import read_dataset
 from tests.io.test_datasets import touch
+from tests.io.test_tars import write_tar
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -59,7 +60,12 @@ def test_single_labels_stay_whole(read, labels):
 
 
 @pytest.mark.parametrize(
-    ("labels", "form"), [(["sea", "lion", "sea lion"], "space"), (["a,b", "a,c", "b,c", "a"], "comma")]
+    ("labels", "form"),
+    [
+        (["n01|tench", "n02|hen"], "semicolon"),
+        (["sea", "lion", "sea lion"], "space"),
+        (["a,b", "a,c", "b,c", "a"], "comma"),
+    ],
 )
 def test_labels_that_may_be_several_get_a_warning_that_names_the_option(read, labels, form):
     with pytest.warns(UserWarning, match=f"--multi-label {form}"):
@@ -69,15 +75,16 @@ def test_labels_that_may_be_several_get_a_warning_that_names_the_option(read, la
 
 
 def test_separators_can_be_kept_and_labels_can_be_absent(read):
-    assert read(cells("a;b", "c|d"), "no") == ["a;b", "c|d"]
+    assert read(cells("a;b", "b|c"), "no") == ["a;b", "b|c"]
     assert read(cells("[1, 10]", "[]", "")) == [("1", "10"), (), ()]
 
 
 def test_columns_are_classes_only_if_all_hold_marks_or_it_is_asked(read):
     assert read("path,cat,dog\na.png,1,0\nb.png,0,1") == ["cat", "dog"]
     text = "path,cat,dog,width\na.png,1,0,1\nb.png,1,1,640\nc.png,0,1,0"
-    assert read(text) == [""] * 3
-    with pytest.warns(UserWarning, match="not classes: width"):
+    with pytest.warns(UserWarning, match=r"width \('640'\); so no labels are read"):
+        assert read(text) == [""] * 3
+    with pytest.warns(UserWarning, match="they are not classes"):
         assert read(text, "columns") == SEVERAL
     with pytest.raises(ValueError, match="two or more columns"):
         read(cells("cat", "dog"), "columns")
@@ -100,3 +107,11 @@ def test_folders_are_a_split_only_with_classes_within(tmp_path):
     for name, labels in (("vehicles", ["bus", "train"]), ("flat", ["test", "train"])):
         data = read_dataset(tmp_path / name)
         assert (data.labels, data.splits) == (labels, None)
+
+
+def test_tars_in_split_folders_keep_the_labels_of_their_cls_files(tmp_path):
+    for part, label in (("train", b"cat"), ("test", b"dog")):
+        (tmp_path / part).mkdir()
+        write_tar(tmp_path / part / "0.tar", [("1.png", b"x"), ("1.cls", label)])
+    data = read_dataset(tmp_path)
+    assert (data.labels, data.splits) == (["dog", "cat"], ["test", "train"])
