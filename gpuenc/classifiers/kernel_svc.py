@@ -1,6 +1,6 @@
 """`KernelSVC`: a one-vs-rest support vector classifier for histograms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -78,9 +78,11 @@ class KernelSVC(Classifier):
         labels = self._labels_to_fit(y, len(rows))
         gram = to_numpy(KERNELS[self.kernel].gram(rows, rows).double())
 
-        def held_out_scores(C: float, fold: np.ndarray) -> np.ndarray:
-            weights, intercepts = self._train(gram[np.ix_(~fold, ~fold)], labels.take(~fold), C)
-            return gram[np.ix_(fold, ~fold)] @ weights.T + intercepts
+        def held_out_scores(costs: list[float], fold: np.ndarray) -> Iterator[np.ndarray]:
+            within, across = gram[np.ix_(~fold, ~fold)], gram[np.ix_(fold, ~fold)]
+            for C in costs:
+                weights, intercepts = self._train(within, labels.take(~fold), C)
+                yield across @ weights.T + intercepts
 
         self.C_, self.cv_scores_ = choose_cost(self.C, labels, held_out_scores)
         weights, self.intercept_ = self._train(gram, labels, self.C_)

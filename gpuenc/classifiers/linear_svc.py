@@ -1,7 +1,7 @@
 """`LinearSVC`: a one-vs-rest linear support vector classifier."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Self
 from weakref import WeakKeyDictionary
@@ -100,10 +100,11 @@ class LinearSVC(Classifier):
         newton = self._space_for(rows, max(candidates_in(self.C)) * max(1, factors.max()))
         space = newton or FeatureSpace(rows, self.fit_intercept)
 
-        def held_out_scores(C: float, fold: np.ndarray) -> np.ndarray:
-            # A sample without cost takes no part, so one Gram matrix serves every fold.
-            solutions, _ = self._train(newton, rows, labels, C * factors, ~fold)
-            return to_numpy(space.scores(solutions)).T[fold]
+        def held_out_scores(costs: list[float], fold: np.ndarray) -> Iterator[np.ndarray]:
+            solutions = None
+            for C in costs:  # a sample without cost takes no part, so one Gram matrix serves every fold
+                solutions, _ = self._train(newton, rows, labels, C * factors, ~fold, solutions)
+                yield to_numpy(space.scores(solutions)).T[fold]
 
         cost, merits = choose_cost(self.C, labels, held_out_scores)
         solutions, steps = self._train(newton, rows, labels, cost * factors, np.ones(len(rows), bool))
@@ -113,19 +114,20 @@ class LinearSVC(Classifier):
         return self
 
     def _train(
-        self, space: Space | None, rows: Rows, labels: Labels, class_costs: np.ndarray, used: np.ndarray
+        self,
+        space: Space | None,
+        rows: Rows,
+        labels: Labels,
+        class_costs: np.ndarray,
+        used: np.ndarray,
+        start: Tensor | None = None,
     ) -> tuple[Tensor, int]:
         """The solutions of all problems on the `used` samples, and the steps that the slowest took."""
-        size, positives = (
-            max((_GROUP_VALUES if space else _DUAL_GROUP_VALUES) // len(rows), 1),
-            labels.positives,
-        )
-        results = [
-            self._solve(
-                space, rows, partial(_targets, positives[start : start + size], labels, class_costs, used)
-            )
-            for start in range(0, len(positives), size)
-        ]
+        size, results = max((_GROUP_VALUES if space else _DUAL_GROUP_VALUES) // len(rows), 1), []
+        for first in range(0, len(labels.positives), size):
+            group = slice(first, first + size)
+            targets = partial(_targets, labels.positives[group], labels, class_costs, used)
+            results.append(self._solve(space, rows, targets, None if start is None else start[group]))
         solutions, steps, converged = zip(*results, strict=True)
         if not all(converged):
             message = (
@@ -149,11 +151,15 @@ class LinearSVC(Classifier):
         return FeatureSpace(rows, self.fit_intercept)
 
     def _solve(
-        self, space: Space | None, rows: Rows, targets: Callable[[Any], tuple[Tensor, Tensor]]
+        self,
+        space: Space | None,
+        rows: Rows,
+        targets: Callable[[Any], tuple[Tensor, Tensor]],
+        start: Tensor | None,
     ) -> tuple[Tensor, int, bool]:
         if space:
             signs, costs = (send(part, rows.device) for part in targets(slice(None)))
-            return minimize(space, signs, costs, float(self.tol), self.max_iter)
+            return minimize(space, signs, costs, float(self.tol), self.max_iter, start)
         from gpuenc.classifiers.dual_blocks import DualSolver  # loads Numba
 
         return DualSolver(rows, targets, self.fit_intercept, float(self.tol)).solve(self.max_iter)

@@ -1,6 +1,6 @@
 """Choosing an SVM's C by cross-validation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import Any, TypeAlias
 
@@ -13,8 +13,8 @@ FOLDS = 5
 MAX_CANDIDATES = 100
 
 Candidates: TypeAlias = float | Sequence[float]
-# From C and the (N,) marks of a fold: the fold's scores, by a model that is trained on all other samples.
-HeldOutScores: TypeAlias = Callable[[float, np.ndarray], np.ndarray]
+# From rising values of C and the (N,) marks of a fold: its scores for each, by training on all other samples.
+HeldOutScores: TypeAlias = Callable[[list[float], np.ndarray], Iterable[np.ndarray]]
 
 
 def candidates_in(C: Any) -> list[float]:
@@ -32,12 +32,13 @@ def choose_cost(C: Candidates, labels: Labels, held_out: HeldOutScores) -> tuple
     candidates = candidates_in(C)
     if len(candidates) == 1:
         return candidates[0], None
-    folds = folds_of(labels)
-
-    def merit(cost: float, fold: np.ndarray) -> float:
-        return fmean(labels.take(fold).merits(for_each_class(held_out(cost, fold))).values())
-
-    merits = np.array([fmean(merit(cost, fold) for fold in folds) for cost in candidates])
+    rising, by_fold = sorted(candidates), []
+    for fold in folds_of(labels):
+        truth = labels.take(fold)
+        by_fold.append(
+            [fmean(truth.merits(for_each_class(scores)).values()) for scores in held_out(rising, fold)]
+        )
+    merits = np.mean(by_fold, axis=0)[np.searchsorted(rising, candidates)]
     # The largest wins a tie: a small C may rank as well, and yet lift no label's score above zero.
     return max(zip(merits.round(12), candidates, strict=True))[1], merits
 

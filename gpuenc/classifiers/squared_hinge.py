@@ -15,15 +15,15 @@ _LINE_SEARCH_STEPS = 60
 
 
 def minimize(
-    space: Space, signs: Tensor, costs: Tensor, tol: float, max_iter: int
+    space: Space, signs: Tensor, costs: Tensor, tol: float, max_iter: int, start: Tensor | None = None
 ) -> tuple[Tensor, int, bool]:
-    """Solve the problems with (K, N) labels `signs`, each ±1, and (K, N) `costs`.
+    """Solve the problems with (K, N) labels `signs`, each ±1, and (K, N) `costs`, from `start` or from zero.
 
     Returns the solutions as vectors of `space`, the number of steps, and whether all converged.
     """
-    solutions = signs.new_zeros(len(signs), space.size)
+    solutions = signs.new_zeros(len(signs), space.size) if start is None else start.clone()
     unsolved = torch.arange(len(signs), device=signs.device)
-    slack = torch.ones_like(signs)
+    slack = torch.ones_like(signs) if start is None else 1 - signs * space.scores(start)
     for n_steps in range(max_iter + 1):
         w = solutions[unsolved]
         curvature = 2 * costs * (slack > 0)

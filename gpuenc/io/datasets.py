@@ -119,11 +119,10 @@ def read_dataset(
 
 def _listed(source: Path, multi_label: str | None) -> tuple[Dataset, str]:
     """All that a list names is an item, so a file of the rarer kind is reported when it is read."""
-    ids, labels, splits = lists.read_list(source, multi_label)
-    stored = sum(name.lower().endswith(array_files.SUFFIXES) for name in ids)
-    data = Dataset(ids, _paths(source.parent, ids), labels, splits)
-    in_order = data.take(sorted(range(len(ids)), key=ids.__getitem__))
-    return in_order, _DESCRIPTORS if 2 * stored > len(ids) else _PICTURES
+    listing = lists.read_list(source, multi_label)
+    stored = sum(name.lower().endswith(array_files.SUFFIXES) for name in listing.ids)
+    data = Dataset(listing.ids, _paths(source.parent, listing.ids), listing.labels, listing.splits)
+    return data, _DESCRIPTORS if 2 * stored > len(data) else _PICTURES
 
 
 def _with_split_folders(data: Dataset) -> Dataset:

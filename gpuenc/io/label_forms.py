@@ -42,7 +42,7 @@ class Marks:
         self._rows: list[tuple[int, ...]] = []
 
     def add(self, row: list[str]) -> None:
-        marks = {at: _mark(row[at]) for at in self._names if at < len(row)}
+        marks = {at: _mark(row[at]) for at in self._names}
         self._others += [f"{self._names.pop(at)} ({row[at]!r})" for at in marks if marks[at] is None]
         self._rows.append(tuple(at for at, mark in marks.items() if mark))
 
@@ -75,7 +75,8 @@ def _as_labels(cells: Sequence[tuple[str, ...]], names: dict[str, list[str]], se
     labels = {row: tuple(sorted({name for cell in row for name in names[cell]} - {""})) for row in set(cells)}
     if several or any(len(label) > 1 for label in labels.values()):
         return [labels[row] for row in cells]
-    return [labels[row][0] if labels[row] else "" for row in cells]
+    singles = {row: "".join(label) for row, label in labels.items()}
+    return [singles[row] for row in cells]
 
 
 def _split(cell: str, form: str) -> list[str]:
@@ -87,7 +88,12 @@ def _split(cell: str, form: str) -> list[str]:
 def _literal(cell: str) -> list[str]:
     """The items of a list as Python, pandas or JSON write it."""
     if cell[0] == "[" and "'" not in cell and '"' not in cell:
-        return re.findall(r"-?\d+", cell)
+        if len(set(numbers := re.findall(r"-?\d+", cell))) < len(numbers):
+            raise ValueError(
+                f"the label {cell} repeats a number; if it marks classes with 0 and 1, give each a column, "
+                "and if it is one name, add --multi-label no"
+            )
+        return numbers
     try:  # NumPy prints no commas between the items, and Python would join them
         return [
             ast.literal_eval(text) for text in re.findall(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", cell)

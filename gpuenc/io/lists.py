@@ -4,9 +4,9 @@ import csv
 import os
 import posixpath
 import re
-import sys
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ _Rows = Iterator[tuple[int, list[str]]]  # with their line numbers
 
 
 class Listing(NamedTuple):
-    """A list's images, in its order. `splits` is None without a split column."""
+    """A list's images, in the order of their ids. `splits` is None without a split column."""
 
     ids: list[str]
     labels: list[Label]
@@ -72,27 +72,40 @@ def _listing(header: list[str], rows: _Rows, root: str, form: str | None) -> Lis
         marks = Marks({at: name for at, name in names.items() if name}, asked=form is not None)
     cells: dict[str, tuple[str, ...]] = {}
     splits: dict[str, str] = {}
-    for line, row in _filled(rows, len(header)):
-        path, split, *labels = [
-            row[at].strip() if at < len(row) else "" for at in (path_at, split_at, *labels_at)
-        ]
-        if "\n" in "".join([path, split, *labels]):
+    pick, width = itemgetter(path_at, split_at, *labels_at), len(header)
+    tidy = cache(_tidy)  # rows with the same split and labels share the work, and the memory
+    for line, row in _filled(rows, width):
+        picked = pick(row)
+        path, (split, labels) = picked[0].strip(), tidy(picked[1:])
+        if "\n" in path or labels is None:
             raise ValueError(f"a path or label runs on to line {line}; is a closing quote missing?")
         if not path:
             raise ValueError(f"line {line} has no path")
         name = _id_of(path, root)
-        if split_at < len(header) and splits.setdefault(name, sys.intern(split)).lower() != split.lower():
+        if split_at < width and splits.setdefault(name, split).lower() != split.lower():
             raise ValueError(
                 f"line {line} lists {name} for the split {split!r}, and before for {splits[name]!r}"
             )
-        if name in cells and form != "rows":
-            hint = "; if each row gives one of its labels, add --multi-label rows" * bool(labels_at)
-            raise ValueError(f"line {line} lists {name} a second time{hint}")
-        cells[name] = (*cells.get(name, ()), *map(sys.intern, labels))
+        if name in cells:
+            if form != "rows":
+                hint = "; if each row gives one of its labels, add --multi-label rows" * bool(labels_at)
+                raise ValueError(f"line {line} lists {name} a second time{hint}")
+            labels += cells[name]
+        cells[name] = labels
         if marks:
             marks.add(row)
-    found = (marks and marks.labels()) or from_cells(list(cells.values()), form)
-    return Listing(list(cells), found, list(splits.values()) if split_at < len(header) else None)
+    ids, marked = sorted(cells), marks and marks.labels()
+    if marked:
+        found = list(map(dict(zip(cells, marked, strict=True)).__getitem__, ids))
+    else:
+        found = from_cells([cells[name] for name in ids], form)
+    return Listing(ids, found, [splits[name] for name in ids] if split_at < width else None)
+
+
+def _tidy(cells: tuple[str, ...]) -> tuple[str, tuple[str, ...] | None]:
+    """A row's split and its label cells. These are None if any runs over a line's end."""
+    split, *labels = (cell.strip() for cell in cells)
+    return split, None if "\n" in "".join([split, *labels]) else tuple(labels)
 
 
 def _label_columns(columns: list[str], form: str | None) -> list[int]:
@@ -105,6 +118,7 @@ def _label_columns(columns: list[str], form: str | None) -> list[int]:
 
 
 def _filled(rows: _Rows, width: int) -> _Rows:
+    """The rows that hold anything, each with at least one cell more than the header."""
     for line, row in rows:
         text = "".join(row)
         if not text.strip():
@@ -113,17 +127,17 @@ def _filled(rows: _Rows, width: int) -> _Rows:
             raise ValueError(f"line {line} holds a zero byte; the file is damaged")
         if len(row) > width and "".join(row[width:]).strip():
             raise ValueError(f"line {line} has more cells than the header; quote text that holds a separator")
-        yield line, row
+        yield line, row + [""] * (width + 1 - len(row))
 
 
 def _column(columns: list[str], names: tuple[str, ...]) -> int:
-    """The place of the first of `names` that is a column, or else a place that no row reaches."""
+    """The place of the first of `names` that is a column, or else the place after the last."""
     for name in names:
         if columns.count(name) > 1:
             raise ValueError(f"two columns are named {name!r}")
         if name in columns:
             return columns.index(name)
-    return sys.maxsize
+    return len(columns)
 
 
 def _id_of(path: str, root: str) -> str:

@@ -77,6 +77,8 @@ def test_labels_that_may_be_several_get_a_warning_that_names_the_option(read, la
 def test_separators_can_be_kept_and_labels_can_be_absent(read):
     assert read(cells("a;b", "b|c"), "no") == ["a;b", "b|c"]
     assert read(cells("[1, 10]", "[]", "")) == [("1", "10"), (), ()]
+    with pytest.raises(ValueError, match="give each a column"):
+        read(cells("[0, 1, 0]", "[1, 1, 0]"))
 
 
 def test_columns_are_classes_only_if_all_hold_marks_or_it_is_asked(read):
