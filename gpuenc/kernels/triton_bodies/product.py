@@ -137,7 +137,7 @@ def hold(
     F: tl.constexpr,
     SQUARES: tl.constexpr,
 ) -> tl.tuple:
-    """The features in runs of 128, 64 or 32, if there is room, so that `products` need not make them again."""
+    """The features in runs of 128, 64 or 32, if there is room: `products` would make them for each tile."""
     held = ()
     for run in tl.static_range(3):
         if F <= MAX_HELD and F & (128 >> run):
