@@ -23,7 +23,7 @@ benchmarks: $(VENV)/installed-dev
 gpu-check: RUN := $(or $(wildcard $(BIN)/python),$(PYTHON))
 gpu-check:
 	$(RUN) -m gpuenc info --device cuda
-	$(RUN) -m pytest -m "gpu and not downloads"
+	OMP_NUM_THREADS=1 $(RUN) -m pytest -m "gpu and not downloads" --numprocesses=auto --maxprocesses=16
 	$(RUN) -m benchmarks --device cuda --write docs/speed.md
 
 $(VENV)/installed: pyproject.toml

@@ -88,6 +88,7 @@ class _Runner:
         if not once:
             self._repeat(0)
         if cuda := self._cuda():
+            cuda.empty_cache()  # the workers of all cases share the card
             cuda.reset_peak_memory_stats(device)
         return sample
 
@@ -104,6 +105,7 @@ class _Runner:
     def peak_memory(self) -> tuple[int, str] | None:
         """The most bytes held, and where."""
         if cuda := self._cuda():
+            cuda.empty_cache()
             return cuda.max_memory_allocated(self.device), "device"
         if sys.platform != "linux":
             return None

@@ -47,7 +47,8 @@ def llc(x: np.ndarray, atoms: np.ndarray, search: Search) -> np.ndarray:
 def prepare(encoding: Encoding, projected: bool, source: Source) -> tuple[Input, np.ndarray]:
     import gpuenc as ge
 
-    count = min(source.load.sets, 64)  # the batched peers hold N × K distances
+    # The batched peers hold N × K distances, and K is large for the rows that are not projected.
+    count = source.load.sets if projected else min(source.load.sets, 64)
     # A centre on the zeroed rows would leave VLAD a block of nothing but rounding, scaled to unit length.
     rows, training = source.descriptors(count), source.rows[source.rows.any(axis=1)]
     if projected:
