@@ -186,15 +186,17 @@ def _stack(matrices: Sequence[Any], what: str) -> tuple[Tensor, list[int]]:
         raise ValueError(f"there are no {what}: the list is empty")
     tensors = isinstance(matrices[0], Tensor)
     parts: list[Any] = [share(part) if tensors else np.asarray(part) for part in matrices]
-    for item, part in enumerate(parts):
-        if part.ndim != 2:
-            raise ValueError(f"the {what} of item {item} must be a matrix, not shape {tuple(part.shape)}")
-        if part.shape[1] != parts[0].shape[1]:
+    shapes = [part.shape for part in parts]
+    for item, shape in enumerate(shapes):
+        if len(shape) != 2:
+            raise ValueError(f"the {what} of item {item} must be a matrix, not shape {tuple(shape)}")
+        if shape[1] != shapes[0][1]:
             raise ValueError(
-                f"the {what} of item {item} have shape {tuple(part.shape)}, "
-                f"but those of item 0 have shape {tuple(parts[0].shape)}"
+                f"the {what} of item {item} have shape {tuple(shape)}, "
+                f"but those of item 0 have shape {tuple(shapes[0])}"
             )
+    lengths = [shape[0] for shape in shapes]
     # An empty set is often made by `zeros((0, D))`, whose float64 must not widen the whole batch.
-    filled = [part for part in parts if len(part)] or parts[:1]
+    filled = [part for part, length in zip(parts, lengths, strict=True) if length] or parts[:1]
     joined = filled[0] if len(filled) == 1 else (torch.cat(filled) if tensors else np.concatenate(filled))
-    return as_float(joined), [len(part) for part in parts]
+    return as_float(joined), lengths

@@ -13,11 +13,10 @@ from gpuenc.arrays import Device, as_float, as_rows, like, resolve_device, send,
 from gpuenc.chunks import chunks
 from gpuenc.descriptors import Descriptors
 from gpuenc.estimator import Estimator
+from gpuenc.kernels.layout import LARGE_AXES
 from gpuenc.parameters import check_flags, check_integer, check_number
 from gpuenc.products import scatter_about
 from gpuenc.rows import Rows
-
-LARGE_AXES = 2**20  # values, as in a PCA of whole vectors
 
 
 class PCA(TransformerMixin, Estimator):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 MIN_POSTERIOR = 1e-6  # smaller posteriors count as zero, as in VLFeat
+LARGE_AXES = 2**20  # values in a projection's axes that outgrow the cache, as in a PCA of whole vectors
 
 
 class Segments(NamedTuple):

@@ -14,6 +14,7 @@ from gpuenc.kernels.numba_bodies.simd import STEP, item, load, minimum, store, t
 from gpuenc.kernels.numba_bodies.sketch import finish_sketch
 
 COLUMNS = 1024  # centres screened at a time
+_NO_AXES, _NO_SCREEN = blank(0, 0, 0), Screen.of(np.ones((1, 2)), np.zeros(1))
 
 
 class Scratch(NamedTuple):
@@ -42,7 +43,9 @@ class Codebook(NamedTuple):
         """The rows only decide which search is quicker, so the last codebook can serve its centres again."""
         K, D = centers.shape
         small = k == 1 and D <= across_rows.MAX_WIDTH and K * max(D - 16, 1) <= 4096
-        sketched = not small and sketch.worth_planning(len(rows), K, D)
+        if small:
+            return cls(padded(centers, STEP), blank(D + -D % STEP), _NO_AXES, _NO_SCREEN, D)
+        sketched = sketch.worth_planning(len(rows), K, D)
 
         def make() -> Codebook:
             origin = centers.mean(axis=0)
@@ -52,8 +55,8 @@ class Codebook(NamedTuple):
                 sketch.sketches(centred, axes) if len(axes) else centred,
                 -0.5 * np.einsum("kd,kd->k", centred, centred),
             )
-            panels = pack(axes.astype(np.float32)) if len(axes) else blank(0, 0, 0)
-            return cls(padded(centers, STEP), padded(origin, STEP), panels, screen, D * small)
+            panels = pack(axes.astype(np.float32)) if len(axes) else _NO_AXES
+            return cls(padded(centers, STEP), padded(origin, STEP), panels, screen, 0)
 
         return _latest.get(make, [centers], k, sketched)
 

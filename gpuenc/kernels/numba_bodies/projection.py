@@ -3,16 +3,15 @@ import torch
 from torch import Tensor
 
 from gpuenc.chunks import chunks
+from gpuenc.kernels.layout import LARGE_AXES
 from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, copy_distinct, copy_row, multiply, pack
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, padded, run, spans, view
 from gpuenc.kernels.numba_bodies.simd import STEP, load, store
 
-MAX_PACKED = 2**20  # values; larger axes outgrow the cache, and a BLAS reads them without a copy
-
 
 def project(x: Tensor, origin: Tensor, axes: Tensor, bias: Tensor) -> Tensor:
     coordinates = np.empty((len(x), len(axes)), np.float32)
-    if axes.numel() > MAX_PACKED:
+    if axes.numel() > LARGE_AXES:  # a BLAS reads them without a copy
         for rows in chunks(len(x), min(x.shape[1], 4096), x.device):
             np.add((view(x[rows]) - view(origin)) @ view(axes).T, view(bias), out=coordinates[rows])
         return torch.from_numpy(coordinates)
