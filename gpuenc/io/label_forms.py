@@ -24,8 +24,8 @@ def names_in(label: Label) -> tuple[str, ...]:
     return label if isinstance(label, tuple) else (label,) if label else ()
 
 
-def from_cells(cells: Sequence[tuple[str, ...]], form: str | None) -> list[Label]:
-    """Each image's label, from the text of its label cells."""
+def from_cells(cells: Sequence[tuple[str, ...]], columns: list[str], form: str | None) -> list[Label]:
+    """Each image's label, from the text of its cells in the label `columns`."""
     distinct = {cell for row in set(cells) for cell in row}
     if (chosen := form or _evident_form(distinct)) == "no":
         names = {cell: [cell] for cell in distinct}
@@ -40,11 +40,13 @@ class Marks:
     def __init__(self, names: dict[int, str], asked: bool) -> None:
         self._names, self._asked, self._others = names, asked, list[str]()
         self._rows: list[tuple[int, ...]] = []
+        self.possible = len(names) > 1
 
     def add(self, row: list[str]) -> None:
         marks = {at: _mark(row[at]) for at in self._names}
         self._others += [f"{self._names.pop(at)} ({row[at]!r})" for at in marks if marks[at] is None]
         self._rows.append(tuple(at for at, mark in marks.items() if mark))
+        self.possible = len(self._names) > 1
 
     def labels(self) -> list[Label] | None:
         """None if this is no such table."""

@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from operator import itemgetter
 from pathlib import Path
@@ -28,6 +29,12 @@ class Listing(NamedTuple):
     ids: list[str]
     labels: list[Label]
     splits: list[str] | None
+
+
+@dataclass(eq=False, slots=True)
+class _Entry:
+    split: str
+    cells: tuple[str, ...]  # of the label columns
 
 
 def read_list(source: Path, multi_label: str | None = None) -> Listing:
@@ -64,48 +71,58 @@ def _plain(name: str) -> str:
 
 
 def _listing(header: list[str], rows: _Rows, root: str, form: str | None) -> Listing:
-    columns = list(map(_plain, header))
+    columns, width = list(map(_plain, header)), len(header)
     path_at, split_at = _column(columns, _PATH_COLUMNS), _column(columns, ("split",))
     labels_at, marks = _label_columns(columns, form), None
     if not labels_at and form in (None, "columns"):
         names = {at: name.strip() for at, name in enumerate(header) if at not in (path_at, split_at)}
         marks = Marks({at: name for at, name in names.items() if name}, asked=form is not None)
-    cells: dict[str, tuple[str, ...]] = {}
-    splits: dict[str, str] = {}
-    pick, width = itemgetter(path_at, split_at, *labels_at), len(header)
-    tidy = cache(_tidy)  # rows with the same split and labels share the work, and the memory
-    for line, row in _filled(rows, width):
-        picked = pick(row)
-        path, (split, labels) = picked[0].strip(), tidy(picked[1:])
-        if "\n" in path or labels is None:
+    entries, padding = dict[str, _Entry](), [""] * width  # a column that is absent has the place `width`
+    # Rows with the same split and labels share the work, and the memory. Two places make `pick` give a tuple.
+    pick, entry_of = itemgetter(split_at, *labels_at or [width]), cache(_entry)
+    for line, row in rows:
+        if not (text := "".join(row)).strip():
+            continue
+        if "\0" in text:
+            raise ValueError(f"line {line} holds a zero byte; the file is damaged")
+        if len(row) > width and "".join(row[width:]).strip():
+            raise ValueError(f"line {line} has more cells than the header; quote text that holds a separator")
+        row += padding
+        path, entry = row[path_at].strip(), entry_of(pick(row))
+        if "\n" in path or entry is None:
             raise ValueError(f"a path or label runs on to line {line}; is a closing quote missing?")
         if not path:
             raise ValueError(f"line {line} has no path")
-        name = _id_of(path, root)
-        if split_at < width and splits.setdefault(name, split).lower() != split.lower():
-            raise ValueError(
-                f"line {line} lists {name} for the split {split!r}, and before for {splits[name]!r}"
-            )
-        if name in cells:
-            if form != "rows":
-                hint = "; if each row gives one of its labels, add --multi-label rows" * bool(labels_at)
-                raise ValueError(f"line {line} lists {name} a second time{hint}")
-            labels += cells[name]
-        cells[name] = labels
-        if marks:
+        if (name := _id_of(path, root)) in entries:
+            entry = _joined(entries[name], entry, f"line {line} lists {name}", form)
+        entries[name] = entry
+        if marks and marks.possible:
             marks.add(row)
-    ids, marked = sorted(cells), marks and marks.labels()
-    if marked:
-        found = list(map(dict(zip(cells, marked, strict=True)).__getitem__, ids))
+    ids = sorted(entries)
+    ordered = list(map(entries.__getitem__, ids))
+    if marked := marks and marks.labels():
+        labels = list(map(dict(zip(entries, marked, strict=True)).__getitem__, ids))
     else:
-        found = from_cells([cells[name] for name in ids], form)
-    return Listing(ids, found, [splits[name] for name in ids] if split_at < width else None)
+        cells = {entry: entry.cells for entry in set(ordered)}
+        found = from_cells(list(cells.values()), [header[at].strip() for at in labels_at], form)
+        labels = list(map(dict(zip(cells, found, strict=True)).__getitem__, ordered))
+    return Listing(ids, labels, [entry.split for entry in ordered] if split_at < width else None)
 
 
-def _tidy(cells: tuple[str, ...]) -> tuple[str, tuple[str, ...] | None]:
-    """A row's split and its label cells. These are None if any runs over a line's end."""
-    split, *labels = (cell.strip() for cell in cells)
-    return split, None if "\n" in "".join([split, *labels]) else tuple(labels)
+def _entry(picked: tuple[str, ...]) -> _Entry | None:
+    """None if a cell runs over a line's end."""
+    split, *cells = (cell.strip() for cell in picked)
+    return None if "\n" in "".join([split, *cells]) else _Entry(split, tuple(cells))
+
+
+def _joined(first: _Entry, second: _Entry, where: str, form: str | None) -> _Entry:
+    """What two rows say of one image, provided that it may have two."""
+    if first.split.lower() != second.split.lower():
+        raise ValueError(f"{where} for the split {second.split!r}, and before for {first.split!r}")
+    if form != "rows":
+        hint = "; if each row gives one of its labels, add --multi-label rows" * any(second.cells)
+        raise ValueError(f"{where} a second time{hint}")
+    return _Entry(first.split, first.cells + second.cells)
 
 
 def _label_columns(columns: list[str], form: str | None) -> list[int]:
@@ -115,19 +132,6 @@ def _label_columns(columns: list[str], form: str | None) -> list[int]:
     if (place := _column(columns, _LABEL_COLUMNS)) < len(columns):
         return [place]
     return [at for at, name in enumerate(columns) if form != "no" and _NUMBERED_LABEL.fullmatch(name)]
-
-
-def _filled(rows: _Rows, width: int) -> _Rows:
-    """The rows that hold anything, each with at least one cell more than the header."""
-    for line, row in rows:
-        text = "".join(row)
-        if not text.strip():
-            continue
-        if "\0" in text:
-            raise ValueError(f"line {line} holds a zero byte; the file is damaged")
-        if len(row) > width and "".join(row[width:]).strip():
-            raise ValueError(f"line {line} has more cells than the header; quote text that holds a separator")
-        yield line, row + [""] * (width + 1 - len(row))
 
 
 def _column(columns: list[str], names: tuple[str, ...]) -> int:
@@ -141,8 +145,9 @@ def _column(columns: list[str], names: tuple[str, ...]) -> int:
 
 
 def _id_of(path: str, root: str) -> str:
-    """The path from `root`. `relpath` is slow, so it is asked once for a folder, and only if need be."""
-    path = posixpath.normpath(path.replace("\\", "/"))
+    """The path from `root`. `normpath` and `relpath` are slow, so they are asked only if need be."""
+    if "\\" in path or "/." in path or "//" in path or path[0] == "." or path[-1] == "/":
+        path = posixpath.normpath(path.replace("\\", "/"))
     if not path.startswith(("/", "../")) and path[1:2] != ":":
         return path
     folder, slash, name = path.rpartition("/")
