@@ -21,7 +21,7 @@ def read(tmp_path):
 
 def cells(*labels):
     return "path,label\n" + "".join(
-        f'{name}.png,"{label}"\n' for name, label in zip("abcd", labels, strict=False)
+        f'{name}.png,"{label}"\n' for name, label in zip("abcdef", labels, strict=False)
     )
 
 
@@ -38,7 +38,8 @@ def cells(*labels):
         ("path;Tags\na.png;cat\nb.png;cat,dog\nc.png;dog", None),
         ("path,Label 1,Label 2\na.png,cat\nb.png,dog,cat\nc.png,,dog", None),
         ("path,label\nb.png,cat\na.png,cat\nb.png,dog\nc.png,dog\nb.png,dog", "rows"),
-        (",path,cat,dog,split\n0,a.png,1,0,train\n1,b.png,1.0,TRUE,test\n2,c.png,,x,train", None),
+        (cells("cat", "['cat', 'dog']", "dog"), None),
+        (",path,cat,dog,split\n0,a.png,1,0,train\n1,b.png,1.0,TRUE,test\n2,c.png,,x,train", "columns"),
         ("path,cat,dog\na.png,1,-1\nb.png,1,1\nc.png,-1,1", "columns"),
     ],
 )
@@ -53,6 +54,9 @@ def test_several_labels_as_people_write_them(read, text, form):
         ["tench, Tinca tinca", "goldfish, Carassius auratus", "hen"],
         ["Paris, France", "Lyon, France", ""],
         ["[red]", "(other)", "AC/DC"],
+        ["[18-25]", "[26-35]"],
+        ["[1]", "[]", "other"],
+        ["('Bob')", "Ann"],
     ],
 )
 def test_single_labels_stay_whole(read, labels):
@@ -65,6 +69,9 @@ def test_single_labels_stay_whole(read, labels):
         (["n01|tench", "n02|hen"], "semicolon"),
         (["sea", "lion", "sea lion"], "space"),
         (["a,b", "a,c", "b,c", "a"], "comma"),
+        (["0,0", "1,0"], "comma"),
+        (["bass", "sea bass", "bass, sea bass", "tench, Tinca", "hen, Gallus", "jay, Garrulus"], "comma"),
+        (["n1|crane", "n2|crane", "n3|hen", "n4|jay", "n5|owl"], "semicolon"),
     ],
 )
 def test_labels_that_may_be_several_get_a_warning_that_names_the_option(read, labels, form):
@@ -77,12 +84,37 @@ def test_labels_that_may_be_several_get_a_warning_that_names_the_option(read, la
 def test_separators_can_be_kept_and_labels_can_be_absent(read):
     assert read(cells("a;b", "b|c"), "no") == ["a;b", "b|c"]
     assert read(cells("[1, 10]", "[]", "")) == [("1", "10"), (), ()]
-    with pytest.raises(ValueError, match="give each a column"):
-        read(cells("[0, 1, 0]", "[1, 1, 0]"))
+
+
+def test_a_taxonomy_is_not_split_in_silence(read):
+    with pytest.warns(UserWarning, match="'bird;hen' are read as several classes.*--multi-label no"):
+        assert read(cells("bird;hen", "bird;jay")) == [("bird", "hen"), ("bird", "jay")]
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        (cells("[0, 1]", "[1, 0]", ""), ["1", "0", ""]),
+        (cells("[0. 1. 0.]", "[1. 1. 0.]"), [("1",), ("0", "1")]),
+        (cells("0;0;1.00", "0;0;0"), [("2",), ()]),
+        ("path,note,label1,label2\na.png,z,1,0\nb.png,z,1,1", [("label1",), ("label1", "label2")]),
+        ("path,label1,label2\na.png,1,0\nb.png,0,1\nc.png,,", ["label1", "label2", ""]),
+        ("path,label1,label2\na.png,1,0\nb.png,0,0", [("label1",), ()]),
+    ],
+)
+def test_zeros_and_ones_mark_classes_and_are_not_their_names(read, text, labels):
+    assert read(text) == labels
+
+
+def test_a_label_column_goes_before_all_others(read):
+    assert read("path,tags,label1,a,b,label\na.png,x;y,x,1,1,cat\nb.png,x,y,0,1,dog") == ["cat", "dog"]
+    assert read("path,blurred\na.png,1\nb.png,0") == ["", ""]
 
 
 def test_columns_are_classes_only_if_all_hold_marks_or_it_is_asked(read):
-    assert read("path,cat,dog\na.png,1,0\nb.png,0,1") == ["cat", "dog"]
+    for last, labels in ((",", ["cat", "dog", ""]), ("0,0", [("cat",), ("dog",), ()])):
+        with pytest.warns(UserWarning, match="the columns cat, dog are read as classes.*--multi-label no"):
+            assert read(f"path,cat,dog\na.png,1,0\nb.png,0,1\nc.png,{last}") == labels
     text = "path,cat,dog,width\na.png,1,0,1\nb.png,1,1,640\nc.png,0,1,0"
     with pytest.warns(UserWarning, match=r"width \('640'\); so no labels are read"):
         assert read(text) == [""] * 3
