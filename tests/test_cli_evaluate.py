@@ -138,6 +138,14 @@ def test_several_labels_are_scored_as_scikit_learn_does_and_predicted(run):
     assert "DictionaryPairClassifier takes only one" in run("evaluate", "list.csv", "--recipe=fdpl").err
 
 
+def test_a_short_test_list_is_read_as_its_training_list_is(run, photos):
+    train = [f'{photos}/across/{n}.png,"{label}"' for n, label in enumerate(["a", "b", "c", "a, b"])]
+    Path("train.csv").write_text("\n".join(["path,label", *train]))
+    Path("test.csv").write_text(f'path,label\n{photos}/upright/0.png,"a, b"\n{photos}/upright/1.png,c')
+    assert run("evaluate", "train.csv", "--test=test.csv", "--json=r.json", *SETTINGS).status == 0
+    assert list(result()["class_average_precision"]) == ["a", "b", "c"]
+
+
 @pytest.mark.usefixtures("folders")
 def test_the_report_stands_alone_keeps_names_as_text_and_repeats_its_run(run):
     data, name, file = "it's $HOME", '<script>&"{{7*7}}', '"><img src=x>\udcff.png'

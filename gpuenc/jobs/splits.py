@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpuenc.io.datasets import Dataset
-from gpuenc.io.label_forms import names_in
+from gpuenc.io.label_forms import in_terms_of
 from gpuenc.io.parts import TEST, TRAIN, VALIDATION, part_named
 from gpuenc.io.text import listed
 from gpuenc.jobs.classes import (
@@ -106,7 +106,8 @@ def _checked(train: Dataset, test: Dataset, monitor: Monitor) -> tuple[Dataset, 
     if None not in (kinds := {train.holds_descriptors, test.holds_descriptors}) and len(kinds) > 1:
         raise ValueError("training and test items must both be pictures, or both be descriptor files")
     if train.multilabel != test.multilabel:
-        train, test = (replace(part, labels=list(map(names_in, part.labels))) for part in (train, test))
+        classes = set((train if train.multilabel else test).class_sizes())
+        train, test = (replace(part, labels=in_terms_of(classes, part.labels)) for part in (train, test))
     train = labelled(train, monitor)
     known, tested = set(train.class_sizes()), set(test.class_sizes())
     if not tested:
