@@ -82,13 +82,23 @@ def test_a_fixed_split_can_be_thinned_or_ignored(run, photos, fitted_on):
     assert (status, "validation images are tested" in err, "left out: 'trian' (3)" in err) == (0, True, True)
     assert fitted_on[0] != fitted_on[1]
     assert {*fitted_on[0], *fitted_on[1]} <= {path.read_bytes() for path in photos.glob("*/[0-2].png")}
-    write_list(photos, ["train"] * 6)
+    write_list(photos, ["train"] * 5 + ["later"])
     assert "--ignore-split" in run("evaluate", "list.csv", *SETTINGS).err
-    write_list(photos, "012345")
+    write_list(photos, ["tr", "te"] * 3)
     for command in (["evaluate"], ["fit", "-o", "m"]):
         assert "no images for 'train'" in run(*command, "list.csv", *SETTINGS).err
         assert run(*command, "list.csv", "--ignore-split", *SETTINGS).status == 0
     assert list(map(len, fitted_on)) == [6, 6, 9, 18]
+
+
+@pytest.mark.parametrize("names", ["012345", [""] * 6, ["train"] * 6, ["test"] * 6])
+def test_a_split_column_that_parts_nothing_is_passed_over(run, photos, fitted_on, names):
+    write_list(photos, names)
+    status, _, err = run("evaluate", "list.csv", *SETTINGS)
+    assert (status, "the split column is not used" in err) == (0, True)
+    status, _, err = run("fit", "list.csv", "-o", "m", *SETTINGS)
+    assert (status, "the split column is not used" in err) == (0, names[0] != "train")
+    assert list(map(len, fitted_on)) == [9, 18]
 
 
 @pytest.mark.usefixtures("folders")

@@ -42,7 +42,7 @@ def plan(
     data: Dataset, test: Dataset | None, train_per_class: int | None, seeds: range, monitor: Monitor
 ) -> Protocol:
     """One split for each seed. The test images are `test`, or those that `data` marks, or else random."""
-    if test is None and data.splits is None:
+    if test is None and not _has_split(data, monitor):
         return _random(labelled(without_damage(data, monitor), monitor), train_per_class, seeds, monitor)
     train, test = _own_parts(data, monitor) if test is None else _given_parts(data, test, monitor)
     train, test = _checked(without_damage(train, monitor), without_damage(test, monitor), monitor)
@@ -58,11 +58,26 @@ def plan(
 
 def training_part(data: Dataset, monitor: Monitor) -> Dataset:
     """All of a data set, unless it has a split of its own."""
-    if data.splits is None:
+    if _parts_in(data) == {TRAIN} or not _has_split(data, monitor):
         return data
     train = _training_part(data)
     _warn_of_unused(data, [TRAIN], monitor)
     return train
+
+
+def _parts_in(data: Dataset) -> set[str | None]:
+    return set(map(part_named, set(data.splits or [])))
+
+
+def _has_split(data: Dataset, monitor: Monitor) -> bool:
+    """One part alone is no split, and nor are many folds. Two or three of any name may well be one."""
+    if data.splits is None:
+        return False
+    parts = _parts_in(data)
+    if len(parts) > 1 or (parts == {None} and len(set(data.splits)) in (2, 3)):
+        return True
+    monitor.warn(f"the split column is not used, since it holds only {_sizes(data.splits)}")
+    return False
 
 
 def _random(data: Dataset, asked: int | None, seeds: range, monitor: Monitor) -> Protocol:
