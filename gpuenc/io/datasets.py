@@ -126,7 +126,7 @@ def _listed(source: Path, multi_label: str | None) -> tuple[Dataset, str]:
 
 
 def _with_split_folders(data: Dataset) -> Dataset:
-    """Folders such as train/ and test/ are the parts of a split, provided that there are classes within."""
+    """Folders such as train/ and test/ are the parts of a split, if most training items lie in a class."""
     splits = _first_folders(data.ids)
     parts = {name: part_named(name) for name in set(splits)}
     if TRAIN not in parts.values() or not set(parts.values()) - {TRAIN, None}:
@@ -135,8 +135,8 @@ def _with_split_folders(data: Dataset) -> Dataset:
     if all(label in ("", split) for label, split in zip(labels, splits, strict=True)):  # no .cls gave them
         below = _first_folders(name.partition("/")[2] for name in data.ids)
         labels = ["" if name.lower().endswith(_SUFFIXES) else name for name in below]
-    has_classes = any(label and parts[split] == TRAIN for label, split in zip(labels, splits, strict=True))
-    return replace(data, labels=labels, splits=splits) if has_classes else data
+    in_class = [bool(label) for label, split in zip(labels, splits, strict=True) if parts[split] == TRAIN]
+    return replace(data, labels=labels, splits=splits) if 2 * sum(in_class) > len(in_class) else data
 
 
 def _found(source: Path, key: str | None, asked: bool) -> tuple[Dataset, str]:

@@ -138,7 +138,8 @@ def test_folders_are_a_split_only_with_classes_within(tmp_path):
     data = read_dataset(tmp_path / "split")
     assert (data.labels, data.splits) == (["cat", "dog", "", "cat"], ["Train", "Train", "test", "val"])
     touch(tmp_path, "vehicles/train/old/1.png", "vehicles/bus/1.png", "flat/train/1.png", "flat/test/1.png")
-    for name, labels in (("vehicles", ["bus", "train"]), ("flat", ["test", "train"])):
+    touch(tmp_path, "flat/train/old/1.png")
+    for name, labels in (("vehicles", ["bus", "train"]), ("flat", ["test", "train", "train"])):
         data = read_dataset(tmp_path / name)
         assert (data.labels, data.splits) == (labels, None)
 
