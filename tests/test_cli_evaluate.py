@@ -156,6 +156,14 @@ def test_a_short_test_list_is_read_as_its_training_list_is(run, photos):
     assert list(result()["class_average_precision"]) == ["a", "b", "c"]
 
 
+def test_commands_that_use_no_labels_do_not_ask_about_them(run, photos):
+    Path("list.csv").write_text(f"path,label\n{photos}/across/0.png,n1|hen")
+    assert run("fit", photos, "-o", "m", *SETTINGS).status == 0
+    for command in (["encode", "m", "list.csv", "-o", "v.npy"], ["predict", "m", "list.csv"]):
+        status, _, err = run(*command)
+        assert (status, "warning" in err) == (0, False)
+
+
 @pytest.mark.usefixtures("folders")
 def test_the_report_stands_alone_keeps_names_as_text_and_repeats_its_run(run):
     data, name, file = "it's $HOME", '<script>&"{{7*7}}', '"><img src=x>\udcff.png'

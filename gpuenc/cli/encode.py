@@ -47,7 +47,7 @@ def encode(
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Write the shards on this Ray cluster's workers.")
     ] = None,
-    multi_label: MultiLabel = None,
+    multi_label: MultiLabel = "no",
     key: ArrayKey = None,
     layout: Layout = None,
 ) -> None:

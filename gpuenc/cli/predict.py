@@ -14,7 +14,7 @@ def predict(
     model: Model,
     data: Data,
     output: Annotated[str | None, Option("--output", "-o", metavar="F.csv", help="Default: stdout.")] = None,
-    multi_label: MultiLabel = None,
+    multi_label: MultiLabel = "no",
     key: ArrayKey = None,
     layout: Layout = None,
     device: DeviceName = "auto",

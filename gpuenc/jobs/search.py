@@ -27,7 +27,8 @@ def read_queries(paths: Sequence[str], key: str | None, layout: str | None, moni
     items: dict[str, Any] = {}
     for path in paths:
         try:
-            items |= {name_of(item): item for item in read_dataset(path, key=key, layout=layout).items}
+            data = read_dataset(path, key=key, layout=layout, multi_label="no")
+            items |= {name_of(item): item for item in data.items}
         except (OSError, ValueError) as error:
             reason = error.reason if isinstance(error, ItemError) else system_reason(error)
             monitor.skip(path, reason or str(error))
