@@ -59,7 +59,9 @@ def open_hdf5(file: BinaryIO) -> Any:
     try:
         import h5py
     except ImportError as error:
-        raise ImportError("HDF5 and MATLAB 7.3 files need h5py: pip install 'gpuenc[hdf5]'") from error
+        raise ImportError(
+            "HDF5 and MATLAB 7.3 files need h5py: in the checkout, pip install '.[hdf5]'"
+        ) from error
     return h5py.File(file, "r")
 
 

@@ -131,7 +131,7 @@ def _ray_cluster(address: str, device: str) -> Iterator[list[Starter]]:
     try:
         import ray
     except ImportError as error:
-        raise ImportError("--ray needs Ray: pip install 'gpuenc[ray]'") from error
+        raise ImportError("--ray needs Ray: in the checkout, pip install '.[ray]'") from error
     if device not in ("auto", "all", "cpu", "cuda"):
         raise ValueError(f"Ray chooses the GPUs, so --device must be auto, cpu or cuda, not {device}")
     with ray.init(address, logging_level=logging.ERROR, log_to_driver=False):

@@ -90,5 +90,5 @@ def _pyplot() -> Any:
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError("drawing needs matplotlib: pip install 'gpuenc[plot]'") from error
+        raise ImportError("drawing needs matplotlib: in the checkout, pip install '.[plot]'") from error
     return pyplot

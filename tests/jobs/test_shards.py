@@ -346,7 +346,7 @@ def test_a_wrong_model_does_not_take_the_folder(encode):
         ("photos/out/", [], "taken for items"),
         ("file", [], "it is a file"),
         ("out", ["--device", "cpu,tpu"], "device must be"),
-        ("out", ["--ray", "auto"], "pip install 'gpuenc[ray]'"),
+        ("out", ["--ray", "auto"], "pip install '.[ray]'"),
     ],
 )
 def test_a_mistake_is_one_line(encode, monkeypatch, out, options, message):
