@@ -109,7 +109,7 @@ class ImageEncoder(TransformerMixin, Estimator):
         if self.pca is not None:
             pca = clone(self.pca) if isinstance(self.pca, PCA) else PCA(self.pca)
             pca.set_params(device=self.device).fit(sample.values)
-        encoder.fit(_reduce(sample, pca, features.append_xy))
+        encoder.fit(reduced(sample, pca, features.append_xy))
         self.features_, self.pca_, self.encoder_ = features, pca, encoder
         return self
 
@@ -222,7 +222,7 @@ class ImageEncoder(TransformerMixin, Estimator):
         features, encoder = self.features_, self.encoder_
 
         def encode(sets: Descriptors) -> tuple[Tensor, list[int]]:
-            return encoder.encode(_reduce(sets, self.pca_, features.append_xy)).detach(), sets.empty_items()
+            return encoder.encode(reduced(sets, self.pca_, features.append_xy)).detach(), sets.empty_items()
 
         too_small = []
         for indices, (vectors, empty) in self._map_batches(
@@ -235,7 +235,8 @@ class ImageEncoder(TransformerMixin, Estimator):
         warn_too_small(items, too_small, features.why_empty)
 
 
-def _reduce(sets: Descriptors, pca: PCA | None, append_xy: bool) -> Descriptors:
+def reduced(sets: Descriptors, pca: PCA | None, append_xy: bool) -> Descriptors:
+    """An extractor's descriptors as the encoder takes them."""
     if pca is not None:
         sets = sets.with_values(pca.project(sets.values))
     return sets.with_xy() if append_xy else sets

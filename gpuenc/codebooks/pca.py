@@ -79,17 +79,18 @@ class PCA(TransformerMixin, Estimator):
         """The rows, within the span of the components, that have these coordinates."""
         check_is_fitted(self)
         y = as_rows(X, resolve_device(self.device, X), self.n_components_)
-        axes = self.components_.T * (self._deviations() if self.whiten else 1)
+        axes = self.components_.T * (self.deviations() if self.whiten else 1)
         parameters = np.zeros(self.n_components_), axes, self.mean_
         return like(kernels.project(y, *(as_float(send(a, y.device, y.dtype)) for a in parameters)), X)
 
-    def _deviations(self) -> np.ndarray:
+    def deviations(self) -> np.ndarray:
+        """What whitening divides each coordinate by, or 0 for a direction without variance."""
         variances = self.explained_variance_
         return np.sqrt(variances + self.regularization * variances[0]) * (variances > self.rounding_variance_)
 
     def project(self, x: Tensor) -> Tensor:
         """`transform` for checked rows, on their own device."""
-        axes, deviations = self.components_, self._deviations()[:, None]
+        axes, deviations = self.components_, self.deviations()[:, None]
         divisors = np.where(deviations > 0, deviations, np.inf)
         far = self.mean_ @ self.mean_ > 100 * self.explained_variance_.sum()
         if axes.size > LARGE_AXES and not far:  # a pass over these would take as long as a batch's product

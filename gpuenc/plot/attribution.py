@@ -106,10 +106,9 @@ def _relevance(reductions: list[PCA], classifier: Any, chosen: int, vector: Tens
         return sign * total
     weights = classifier.coef_[problem].astype(float)
     for step in reversed(reductions):
-        deviations = share(step._deviations()) if step.whiten else torch.ones(len(weights))
-        weights = (weights * to_numpy(reciprocal(deviations))).astype(
-            step.components_.dtype
-        ) @ step.components_
+        if step.whiten:
+            weights = weights * to_numpy(reciprocal(share(step.deviations())))
+        weights = weights.astype(step.components_.dtype) @ step.components_
     return sign * share(weights) * vector
 
 

@@ -13,7 +13,7 @@ from gpuenc.features.deep import DeepFeatures
 from gpuenc.features.pictures import prepare
 from gpuenc.features.stored import StoredFeatures
 from gpuenc.io.images import unit_range
-from gpuenc.pipeline import ImageEncoder, _reduce
+from gpuenc.pipeline import ImageEncoder, reduced
 
 
 class Described(NamedTuple):
@@ -46,7 +46,7 @@ def describe(encoder: ImageEncoder, image: Any, index: int = 0) -> Described:
         height, width = features.sizes[0] * stretch, features.sizes[0] / stretch
     centres, halves = to_numpy(sets.positions).astype(float), sides[:, None] / (2 * np.array([width, height]))
     boxes = np.hstack([centres - halves, centres + halves]).clip(0, 1)
-    return Described(_reduce(sets, encoder.pca_, features.append_xy), boxes)
+    return Described(reduced(sets, encoder.pca_, features.append_xy), boxes)
 
 
 def pixels_of(image: Any, max_side: int | None) -> np.ndarray:
@@ -61,6 +61,5 @@ def in_pixels(boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Boxes as whole pixels of a picture of this shape, each with at least one."""
     size = np.array([shape[1], shape[0]])
     starts = np.minimum(np.rint(boxes[..., :2] * size), size - 1)
-    return np.concatenate([starts, np.maximum(np.rint(boxes[..., 2:] * size), starts + 1)], axis=-1).astype(
-        int
-    )
+    stops = np.maximum(np.rint(boxes[..., 2:] * size), starts + 1)
+    return np.concatenate([starts, stops], axis=-1).astype(int)
