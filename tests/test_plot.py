@@ -206,5 +206,5 @@ def test_only_drawing_needs_matplotlib(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     model = MODELS["words"]()
     assert ge.plot.explain(model, PICTURES[0]).label == LABELS[0]
-    with pytest.raises(ImportError, match=r"pip install 'gpuenc\[plot\]'"):
+    with pytest.raises(ImportError, match=r"pip install '\.\[plot\]'"):
         ge.plot.heat_map(model, PICTURES[0])
