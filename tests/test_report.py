@@ -11,7 +11,7 @@ from gpuenc.jobs.monitor import Monitor
 from gpuenc.jobs.results import ACCURACY, Result, Score
 from gpuenc.jobs.splits import Protocol, Split
 from gpuenc.recipes.recipe import load_recipe
-from gpuenc.report.charts import scatter
+from gpuenc.report.charts import in_reading_order, scatter, shortened
 from gpuenc.report.page import Run, render
 
 
@@ -51,6 +51,18 @@ def test_the_page_stays_small_with_a_thousand_classes_that_are_all_confused(rng)
     protocol = Protocol([Split(data, data, 0)], None, True, "summary")
     page = render(Run("data", "", "cpu", protocol, [Result(load_recipe("vlad"), None, [score])], Monitor()))
     assert (page.count("<rect"), page.count('class="bar '), len(page) < 1.3e6) == (120**2, 1000, True)
+
+
+def test_the_matrix_orders_names_by_their_numbers_and_tells_long_ones_apart():
+    assert sorted(["s10", "Zebra", "s2", "10", "9"], key=in_reading_order) == [
+        "9",
+        "10",
+        "s2",
+        "s10",
+        "Zebra",
+    ]
+    names = [f"Cherry_(including_sour)___{state}" for state in ("healthy", "mildew")]
+    assert list(map(shortened, names)) == ["Cherry_(i…___healthy", "Cherry_(i…)___mildew"]
 
 
 @pytest.mark.parametrize(("means", "times"), [([1], [1]), ([0, 0.93], [0.002, 700]), ([0.5, 0.5], [10, 100])])

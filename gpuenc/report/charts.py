@@ -1,6 +1,7 @@
 """Where the marks of the report's charts go. The template draws them."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from gpuenc.jobs.results import Result
 
 MAX_MATRIX_CLASSES = 120
 MAX_PAIRS = 10
+MAX_NAME = 20  # characters beside the matrix
 
 
 class Point(NamedTuple):
@@ -90,8 +92,13 @@ def matrix(result: Result) -> Matrix:
 
 
 def in_reading_order(name: str) -> tuple[str, str]:
-    """A sorting key that puts 2 before 10, and "apple" before "Zebra"."""
-    return name.zfill(20) if name.isdecimal() else name.casefold(), name
+    """A sorting key that puts "s2" before "s10", and "apple" before "Zebra"."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name.casefold()), name
+
+
+def shortened(name: str, length: int = MAX_NAME) -> str:
+    """Without its middle, since long names often share their start."""
+    return name if len(name) <= length else f"{name[: length // 2 - 1]}…{name[-length // 2 :]}"
 
 
 def _even_ticks(low: float, high: float) -> range:

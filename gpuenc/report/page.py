@@ -16,7 +16,7 @@ from gpuenc.jobs.mistakes import worst_of
 from gpuenc.jobs.monitor import Monitor
 from gpuenc.jobs.results import Result
 from gpuenc.jobs.splits import Protocol
-from gpuenc.report.charts import in_reading_order, matrix, scatter
+from gpuenc.report.charts import in_reading_order, matrix, scatter, shortened
 from gpuenc.report.thumbnails import thumbnail
 
 MAX_CLASS_ROWS = 1000
@@ -54,7 +54,8 @@ def render(run: Run) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"percent": "{:.1%}".format, "grouped": "{:,}".format, "brief": _brief, "listed": listed}
+    pages.filters |= {"percent": "{:.1%}".format, "grouped": "{:,}".format, "brief": _brief}
+    pages.filters |= {"listed": listed, "shortened": shortened}
     milliseconds = [1000 / result.test_images_per_second for result in results]
     return pages.get_template("page.html").render(
         run=run,
