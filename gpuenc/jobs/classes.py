@@ -116,7 +116,7 @@ def random_split(data: Dataset, train_per_class: int | None, seed: int) -> tuple
         members = np.array(lists[name])
         half = (len(members) + 1) // 2
         wanted = (train_per_class or half) if name else min(train_per_class or half, half)
-        free = members[~(in_training | settled)[members]]
+        free = members[~(in_training[members] | settled[members])]
         lacking = np.clip(wanted - in_training[members].sum(), 0, len(free))
         in_training[generator.choice(free, lacking, replace=False)] = True
         settled[members] = train_per_class is None  # or common classes would draw a rare one's test images
