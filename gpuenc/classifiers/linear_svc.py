@@ -104,7 +104,8 @@ class LinearSVC(Classifier):
             solutions = None
             for C in costs:  # a sample without cost takes no part, so one Gram matrix serves every fold
                 solutions, _ = self._train(newton, rows, labels, C * factors, ~fold, solutions)
-                yield to_numpy(space.scores(solutions)).T[fold]
+                groups = solutions.split(max(_DUAL_GROUP_VALUES // len(rows), 1))
+                yield np.hstack([to_numpy(space.scores(group)).T[fold] for group in groups])
 
         cost, merits = choose_cost(self.C, labels, held_out_scores)
         solutions, steps = self._train(newton, rows, labels, cost * factors, np.ones(len(rows), bool))

@@ -14,7 +14,7 @@ from sklearn.multiclass import OneVsRestClassifier
 import gpuenc as ge
 from gpuenc.classifiers.labels import Labels
 from gpuenc.classifiers.selection import folds_of
-from gpuenc.classifiers.spaces import SampleSpace
+from gpuenc.classifiers.spaces import FeatureSpace, SampleSpace
 
 
 def problem(classes=4, width=12):
@@ -92,6 +92,16 @@ def test_the_dual_solver_scores_the_folds_as_newtons_method_does(monkeypatch):
     expected = ge.LinearSVC(C=[0.1, 3]).fit(X, Y).cv_scores_
     monkeypatch.setattr(ge.LinearSVC, "_space_for", lambda *_: None)
     assert_allclose(ge.LinearSVC(C=[0.1, 3]).fit(X, Y).cv_scores_, expected, atol=2e-3)
+
+
+def test_folds_are_scored_a_bounded_group_of_classes_at_a_time(monkeypatch):
+    X, Y = problem()
+    expected, sizes, scores = ge.LinearSVC(C=[0.1, 3]).fit(X, Y).cv_scores_, set(), FeatureSpace.scores
+    for limit in ("_GROUP_VALUES", "_DUAL_GROUP_VALUES"):
+        monkeypatch.setattr(f"gpuenc.classifiers.linear_svc.{limit}", 2 * len(X))
+    monkeypatch.setattr(FeatureSpace, "scores", lambda space, w: sizes.add(len(w)) or scores(space, w))
+    assert_allclose(ge.LinearSVC(C=[0.1, 3]).fit(X, Y).cv_scores_, expected, atol=2e-3)
+    assert max(sizes) == 2
 
 
 def test_folds_share_out_each_class_but_for_a_lone_sample():
