@@ -207,5 +207,5 @@ def test_positions_are_read_only_where_their_scale_is_known(tmp_path, rng):
 def test_a_missing_h5py_names_the_extra(tmp_path, monkeypatch):
     write_hdf5(tmp_path / "a.h5", d=SET)
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(ImportError, match=r"pip install 'gpuenc\[hdf5\]'"):
+    with pytest.raises(ImportError, match=r"pip install '\.\[hdf5\]'"):
         ge.read_dataset(tmp_path)
