@@ -80,7 +80,8 @@ class Marks:
             warnings.warn(f"{others}; so {'they are not classes' if self._asked else advice}", stacklevel=2)
             if not self._asked:
                 return None
-        elif not self._asked:
+        elif not self._asked and any(row is not None and len(row) != 1 for row in self._rows):
+            # Unless each row has one mark, the columns might be unrelated flags.
             _warn_of_guess(f"the columns {listed(self._names.values(), 3)} are read as classes", "columns")
         marked = [[self._names[at] for at in row or () if at in self._names] for row in self._rows]
         return _as_labels(marked, several=self._asked or () in self._rows)

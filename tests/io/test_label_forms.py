@@ -112,9 +112,10 @@ def test_a_label_column_goes_before_all_others(read):
 
 
 def test_columns_are_classes_only_if_all_hold_marks_or_it_is_asked(read):
-    for last, labels in ((",", ["cat", "dog", ""]), ("0,0", [("cat",), ("dog",), ()])):
+    assert read("path,cat,dog\na.png,1,0\nb.png,0,1\nc.png,,") == ["cat", "dog", ""]
+    for last, label in (("1,1", ("cat", "dog")), ("0,0", ())):
         with pytest.warns(UserWarning, match="the columns cat, dog are read as classes.*--multi-label no"):
-            assert read(f"path,cat,dog\na.png,1,0\nb.png,0,1\nc.png,{last}") == labels
+            assert read(f"path,cat,dog\na.png,1,0\nb.png,0,1\nc.png,{last}") == [("cat",), ("dog",), label]
     text = "path,cat,dog,width\na.png,1,0,1\nb.png,1,1,640\nc.png,0,1,0"
     with pytest.warns(UserWarning, match=r"width \('640'\); so no labels are read"):
         assert read(text) == [""] * 3
