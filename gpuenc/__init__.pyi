@@ -1,3 +1,4 @@
+from . import errors as errors
 from . import functional as functional
 from . import nn as nn
 from . import plot as plot
