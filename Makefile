@@ -3,13 +3,19 @@ VENV := .venv
 BIN := $(VENV)/bin
 FAISS ?= faiss-cpu
 
-.PHONY: demo test lint benchmarks gpu-check
+.PHONY: demo test examples package lint benchmarks gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/gpuenc demo
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest
+
+examples: $(VENV)/installed-dev
+	$(BIN)/pytest doctests
+
+package: $(VENV)/installed
+	.ci/package $(BIN)/python
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""Checks of the manual and the notebooks, which `make examples` runs."""

@@ -1,0 +1,3 @@
+import matplotlib
+
+matplotlib.use("agg")  # the examples' figures must not look for a screen
