@@ -82,7 +82,7 @@ def test_help_imports_nothing_heavy():
 def test_demo_is_far_above_chance(run):
     status, out, _ = run("demo")
     assert status == 0
-    assert float(out.partition("Accuracy: ")[2].partition("%")[0]) > 70
+    assert float(out.partition("Accuracy: ")[2].partition("%")[0]) > 90
     assert "images/s" in out
     assert "gpuenc evaluate" in out
 

@@ -13,12 +13,12 @@ CROPS_PER_CLASS = 40
 OVERRIDES = ("encoder.n_components=2", "encoder.pyramid=[[1, 1]]")
 
 # The photograph, and the left, top, right and bottom of the area that shows each class.
+# Only one area is smooth: SIFT could not tell the blurred leaves from the sky or the lake.
 AREAS = {
-    "lake": ("china.jpg", 355, 200, 549, 285),
     "leaves": ("flower.jpg", 450, 10, 640, 380),
-    "pagoda": ("china.jpg", 100, 110, 320, 350),
+    "pagoda": ("china.jpg", 100, 110, 320, 320),
     "petals": ("flower.jpg", 210, 130, 410, 320),
-    "trees": ("china.jpg", 370, 325, 570, 425),
+    "trees": ("china.jpg", 370, 345, 570, 425),
 }
 
 
