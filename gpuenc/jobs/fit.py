@@ -3,17 +3,20 @@
 import errno
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 
+from gpuenc.arrays import filled_with
 from gpuenc.codebooks.pca import PCA
 from gpuenc.io.datasets import Dataset
 from gpuenc.io.items import system_reason
 from gpuenc.io.label_forms import names_in
+from gpuenc.io.text import listed
 from gpuenc.jobs.apply import Batch
 from gpuenc.jobs.classes import check_classifier, classes_under, labelled, without_damage
 from gpuenc.jobs.monitor import Monitor
@@ -58,7 +61,7 @@ def fit_classifier(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -
     vectors, labels = _encode(steps[0], data, monitor)
     unread = set(data.class_sizes()) - {name for label in labels for name in names_in(label)}
     for name in sorted(unread):
-        monitor.warn(f"no training image of class {name} could be read, so it is never predicted")
+        monitor.warn(f"no training image of class {name} could be used, so it is never predicted")
     if recipe.reduce is not None:
         sample = vectors[choose(len(vectors), VECTORS_TO_REDUCE, np.random.default_rng(seed))]
         steps.append(_fit_reduction(recipe.reduce, sample, monitor))
@@ -86,19 +89,33 @@ def _fit_encoder(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> 
 
 
 def _encode(encoder: Any, data: Dataset, monitor: Monitor) -> tuple[np.ndarray, list[Any]]:
-    """The vectors and labels of the readable items."""
-    failed: set[int] = set()
+    """The vectors and labels of the readable items whose vectors are not zero.
+
+    Only the intercept can fit a zero vector, so one would make its class the answer to any odd picture.
+    """
+    kept: list[int] = []
+    zeros: list[int] = []
+
+    def without_zeros(batches: Iterable[Batch]) -> Iterator[np.ndarray]:
+        for places, vectors in batches:
+            filled = vectors.any(axis=1)
+            kept.extend(places[filled].tolist())
+            zeros.extend(places[~filled].tolist())
+            yield vectors if filled.all() else vectors[filled]
+
     with monitor.stage(f"Encoding {len(data):,} training images") as progress:
-        on_error = monitor.skipper(data.ids, failed)
+        batches = encoder.transform_batches(data.items, on_error=monitor.skipper(data.ids), progress=progress)
+        shape = len(data), encoder.dimension
         if len(data) * encoder.dimension <= VALUES_IN_MEMORY:
-            vectors = encoder.transform(data.items, on_error=on_error, progress=progress)
+            vectors = filled_with(np.empty(shape, np.float32), map(torch.from_numpy, without_zeros(batches)))
         else:
-            batches = encoder.transform_batches(data.items, on_error=on_error, progress=progress)
-            vectors = _on_disk(batches, len(data), encoder.dimension)
-    return vectors, [label for place, label in enumerate(data.labels) if place not in failed]
+            vectors = _on_disk(without_zeros(batches), *shape)
+    if zeros:
+        monitor.warn(f"vectors of zeros are not trained on: {listed(data.take(zeros).ids)}")
+    return vectors, data.take(kept).labels
 
 
-def _on_disk(batches: Iterable[Batch], rows: int, width: int) -> np.ndarray:
+def _on_disk(batches: Iterable[np.ndarray], rows: int, width: int) -> np.ndarray:
     """A memory map of a nameless temporary file, which goes with the array or with the process."""
     size, folder = 4 * rows * width, tempfile.gettempdir()
     need, advice = f"the training vectors take {size / 1e9:,.1f} GB", "set TMPDIR to a folder with room"
@@ -106,7 +123,7 @@ def _on_disk(batches: Iterable[Batch], rows: int, width: int) -> np.ndarray:
         raise ValueError(f"{need}, but {folder} has {free / 1e9:,.1f} GB free; {advice}")
     try:
         with tempfile.TemporaryFile() as file:
-            for _, vectors in batches:
+            for vectors in batches:
                 file.write(np.ascontiguousarray(vectors, np.float32).data)
             file.flush()
             return np.memmap(file, np.float32, "r").reshape(-1, width)

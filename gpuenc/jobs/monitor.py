@@ -32,13 +32,11 @@ class Monitor:
             self.skipped[item] = reason
             self.say(f"skipped {item}: {reason}")
 
-    def skipper(self, ids: Sequence[str], places: set[int] | None = None) -> Callable[[int, Exception], None]:
-        """An encoder's `on_error`: it reports the item by its id, and adds its place to `places`."""
+    def skipper(self, ids: Sequence[str]) -> Callable[[int, Exception], None]:
+        """An encoder's `on_error`: it reports the item by its id."""
 
         def on_error(place: int, error: Exception) -> None:
             self.skip(ids[place], error.reason if isinstance(error, ItemError) else str(error))
-            if places is not None:
-                places.add(place)
 
         return on_error
 

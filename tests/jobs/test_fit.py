@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from PIL import Image
+from sklearn.base import clone
 
 import gpuenc as ge
 from gpuenc.io.datasets import read_dataset
@@ -14,7 +16,7 @@ from gpuenc.jobs.fit import fit
 from gpuenc.jobs.monitor import Monitor
 from gpuenc.jobs.splits import plan
 from gpuenc.recipes.recipe import load_recipe
-from tests.fixtures.pictures import TINY, write_classes
+from tests.fixtures.pictures import TINY, stripes, write_classes
 from tests.jobs.test_evaluate import spy
 
 
@@ -89,3 +91,16 @@ def test_the_weight_of_a_class_that_could_not_be_read_is_dropped(data):
         os.truncate(item, 0)
     model = fit(recipe("classifier.class_weight={across=2, upright=3}"), data, 0, Monitor())
     assert (list(model.classes_), model[-1].class_weight) == (["slanted", "upright"], {"upright": 3})
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_picture_without_descriptors_does_not_shift_the_classifier(data, spill, on_disk):
+    Image.fromarray(stripes(0, 0, side=8)).save(data.items[2])
+    if on_disk:
+        spill()
+    with pytest.warns(ge.errors.SmallImageWarning):
+        model = fit(recipe(), data, 0, monitor := Monitor())
+    others = data.take(place for place in range(len(data)) if place != 2)
+    expected = clone(model[-1]).fit(model[0].transform(others.items), others.labels)
+    assert_allclose(model[-1].intercept_, expected.intercept_, atol=1e-2)
+    assert list(monitor.warnings) == ["vectors of zeros are not trained on: across/2.png"]
