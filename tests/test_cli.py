@@ -300,3 +300,12 @@ def test_a_recipe_can_reduce_the_vectors_to_as_many_components_as_they_span(run,
     assert run("encode", "m", photos, "-o", "v.npy").status == 0
     ids, vectors = ge.read_vectors("v.npy")
     assert vectors.shape[1] == ge.load("m")[1].n_components_ < len(ids)
+
+
+@pytest.mark.parametrize("command", ["fit photos -o m", "evaluate photos"])
+def test_one_picture_in_two_classes_is_named(run, photos, command):
+    shutil.copy(photos / "across/0.png", photos / "upright/misfiled.png")
+    shutil.copy(photos / "across/1.png", photos / "across/twin.png")
+    status, _, err = run(*command.split(), *SETTINGS)
+    assert status == 0
+    assert "copies with different labels: across/0.png = upright/misfiled.png\n" in err

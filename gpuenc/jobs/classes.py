@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from statistics import median_high
 
 import numpy as np
 from sklearn.utils import get_tags
@@ -29,14 +30,30 @@ def labelled(data: Dataset, monitor: Monitor) -> Dataset:
     classes = sorted(data.class_sizes())
     if not classes:
         raise ValueError("there are no labels: put each class in a subfolder, or add a 'label' column")
+    deeper = _classes_inside(data)
     if len(classes) == 1:
-        raise ValueError(f"a classifier needs at least two classes, and there is only {classes[0]!r}")
+        advice = deeper or "put each class in a subfolder of its own"
+        raise ValueError(
+            f"a classifier needs at least two classes, and there is only {classes[0]!r}; {advice}"
+        )
+    if deeper:
+        monitor.warn(f"the classes are {listed(classes)}, and one has most of the images; {deeper}")
     if all(map(part_named, classes)):
         monitor.warn(f"the classes are {listed(classes)}; if these are splits, each needs class subfolders")
     spellings = Counter(name.casefold() for name in classes)
     if twins := listed([name for name in classes if spellings[name.casefold()] > 1]):
         monitor.warn(f"these labels differ only in capitals, and count as separate classes: {twins}")
     return without_unlabelled(data, monitor)
+
+
+def _classes_inside(data: Dataset) -> str | None:
+    """Advice for a folder that is one level too high, as unzipping leaves it, or as `.` often is."""
+    [(name, _)] = data.class_sizes().most_common(1)
+    inner = (item.split("/")[1:] for item in data.ids if item.startswith(f"{name}/"))
+    folders = Counter(parts[0] for parts in inner if len(parts) > 1)
+    if len(folders) < 2 or 2 * folders.total() <= len(data):
+        return None
+    return f"if the subfolders of {name!r} ({listed(sorted(folders), 3)}) are the classes, give that folder"
 
 
 def without_unlabelled(data: Dataset, monitor: Monitor) -> Dataset:
@@ -83,8 +100,19 @@ def training_size(data: Dataset, asked: int | None, monitor: Monitor) -> int | N
         return None
     if asked is None:
         if single := classes_under(2, data):
-            raise ValueError(f"a class needs one image to train on and one to test; too small: {single}")
-        return min(min(sizes) // 2, MAX_DEFAULT_TRAIN_PER_CLASS)
+            raise ValueError(
+                f"a class needs one image to train on and one to test; too small: {single}; "
+                "add images to these classes, or take them out"
+            )
+        size, usual = (
+            min(each // 2, MAX_DEFAULT_TRAIN_PER_CLASS) for each in (min(sizes), median_high(sizes))
+        )
+        if 2 * size < usual:
+            monitor.warn(
+                f"every class trains on only {size}, which is half of the smallest: "
+                f"{classes_under(min(sizes) + 1, data)}; add images to it, or take it out"
+            )
+        return size
     check_enough(data, asked)
     if max(sizes) == asked:
         raise ValueError(

@@ -10,6 +10,8 @@ from typing import Any
 from gpuenc.errors import ItemError
 from gpuenc.io.datasets import Dataset
 from gpuenc.io.items import SOURCES, DescriptorFile, Member, open_source
+from gpuenc.io.text import listed
+from gpuenc.jobs.monitor import Monitor
 
 _GLANCE = 4096  # bytes
 
@@ -30,6 +32,14 @@ def leaks(copies: Iterable[list[str]], train: Dataset, test: Dataset) -> dict[st
         if twins := [name for name in group if name in trained]:
             found |= {name: twins[0] for name in group if name in tested}
     return found
+
+
+def warn_of_conflicts(copies: Iterable[list[str]], data: Dataset, monitor: Monitor) -> None:
+    """Name the copies whose labels differ: one of them is misfiled, or the image has several labels."""
+    labels = dict(zip(data.ids, data.labels, strict=True))
+    groups = ({labels[name]: name for name in group if name in labels} for group in copies)
+    if conflicts := [" = ".join(group.values()) for group in groups if len(group) > 1]:
+        monitor.warn(f"some images are copies with different labels: {listed(conflicts, 3)}")
 
 
 def _alike(names: list[str], items: dict[str, Any], trait: Callable[[Any], Hashable]) -> list[list[str]]:

@@ -19,6 +19,7 @@ from gpuenc.io.label_forms import names_in
 from gpuenc.io.text import listed
 from gpuenc.jobs.apply import Batch
 from gpuenc.jobs.classes import check_classifier, classes_under, labelled, without_damage
+from gpuenc.jobs.copies import copies_among, warn_of_conflicts
 from gpuenc.jobs.monitor import Monitor
 from gpuenc.jobs.splits import training_part
 from gpuenc.jobs.stored import adapted
@@ -39,6 +40,7 @@ def fit(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -> Any:
         return fit_unlabelled(recipe, data, seed, monitor)
     data = labelled(data, monitor)
     check_classifier(recipe.classifier, data)
+    warn_of_conflicts(copies_among(data), data, monitor)
     if single := classes_under(2, data):
         monitor.warn(f"these classes have a single image to learn from: {single}")
     return fit_classifier(recipe, data, seed, monitor)

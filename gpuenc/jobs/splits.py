@@ -16,7 +16,7 @@ from gpuenc.jobs.classes import (
     without_damage,
     without_unlabelled,
 )
-from gpuenc.jobs.copies import copies_among, leaks
+from gpuenc.jobs.copies import copies_among, leaks, warn_of_conflicts
 from gpuenc.jobs.monitor import Monitor
 
 TEST_PREFIX = "test:"  # of the ids of a separate test set, which may be those of the training set
@@ -82,6 +82,7 @@ def _has_split(data: Dataset, monitor: Monitor) -> bool:
 
 def _random(data: Dataset, asked: int | None, seeds: range, monitor: Monitor) -> Protocol:
     size, copies = training_size(data, asked, monitor), copies_among(data)
+    warn_of_conflicts(copies, data, monitor)
     splits = [Split(*random_split(data, size, seed), seed) for seed in seeds]
     if not all(test.class_sizes() for _, test, _ in splits):
         raise ValueError("training takes every image that has a label; give a smaller --train-per-class")
@@ -133,7 +134,9 @@ def _checked(train: Dataset, test: Dataset, monitor: Monitor) -> tuple[Dataset, 
         names = f"{listed(sorted(tested), 3)} against {listed(sorted(known), 3)}"
         raise ValueError(f"the test images have other classes than the training images: {names}")
     test = without_unlabelled(test, monitor)
-    found = leaks(copies_among(train, test), train, test)
+    copies = copies_among(train, test)
+    warn_of_conflicts(copies, train, monitor)
+    found = leaks(copies, train, test)
     test = test.take(place for place, name in enumerate(test.ids) if name not in found)
     if not test.class_sizes():
         raise ValueError(f"every test image is also a training image, such as {next(iter(found))}")

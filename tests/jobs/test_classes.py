@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 
 import pytest
@@ -28,7 +29,7 @@ def test_the_default_is_half_the_smallest_class_up_to_100(smallest, expected):
 @pytest.mark.parametrize(
     ("sizes", "asked", "message"),
     [
-        ({"a": 1, "b": 5}, None, r"too small: a \(1\)$"),
+        ({"a": 1, "b": 5}, None, r"too small: a \(1\); add images"),
         ({"a": 2, "b": 5}, 3, r"fewer images: a \(2\)$"),
         ({"a": 3, "b": 3}, 3, "no image to test"),
     ],
@@ -68,3 +69,19 @@ def test_an_item_without_a_label_is_skipped():
 def test_doubtful_classes_get_a_warning(capsys, sizes, warning):
     labelled(dataset(**sizes), Monitor())
     assert warning in capsys.readouterr().err
+
+
+def test_a_folder_one_level_too_high_is_pointed_out():
+    nested = {"zip/cat": 4, "zip/dog": 4}
+    advice = "if the subfolders of 'zip' (cat, dog) are the classes, give that folder"
+    with pytest.raises(ValueError, match=re.escape(advice)):
+        labelled(dataset(**nested), Monitor())
+    for others, expected in ((3, [True]), (8, [])):
+        labelled(dataset(**nested, new=others), monitor := Monitor())
+        assert [advice in warning for warning in monitor.warnings] == expected
+
+
+@pytest.mark.parametrize(("smallest", "expected"), [(4, [True]), (20, [])])
+def test_a_class_that_starves_the_others_is_named(smallest, expected):
+    training_size(dataset(a=smallest, b=40, c=400), None, monitor := Monitor())
+    assert ["only 2, which is half of the smallest: a (4)" in text for text in monitor.warnings] == expected
