@@ -58,7 +58,7 @@ def encode(
         if ray is not None:  # its workers have working directories of their own
             model, data, output = (str(Path(path).absolute()) for path in (model, data, output))
         needs_shards = shard_size is not None or ray is not None or device == "all" or "," in device
-        is_folder = _is_folder(output, data, needs_shards)
+        is_folder = _is_folder(output, needs_shards)
         dataset = read_dataset(data, key=key, layout=layout, multi_label=multi_label)
         if not is_folder:
             echo(printable(_write_file(model, data, dataset, output, dtype.value, device, monitor)))
@@ -93,7 +93,7 @@ def _write_file(
     return f"Wrote {output}: {rows:,} vectors of {width:,} values, with ids in {ids_path}"
 
 
-def _is_folder(output: str, data: str, needs_shards: bool) -> bool:
+def _is_folder(output: str, needs_shards: bool) -> bool:
     target = Path(output)
     if target.suffix and not output.endswith("/") and not target.is_dir():
         if target.suffix == ".npy" and needs_shards:
@@ -102,6 +102,4 @@ def _is_folder(output: str, data: str, needs_shards: bool) -> bool:
             return False
         if not needs_shards:
             raise ValueError(f"the output must end in .npy, or in / for a folder, and {output} does not")
-    if target.resolve().is_relative_to(Path(data).resolve()):
-        raise ValueError(f"cannot write shards to {output}: inside {data}, they would be taken for items")
     return True

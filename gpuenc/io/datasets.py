@@ -34,6 +34,10 @@ _PICTURES, _TARS, _DESCRIPTORS = "pictures", "tars", "descriptor files"
 _KINDS = {_PICTURES: images.SUFFIXES, _TARS: tars.SUFFIXES, _DESCRIPTORS: array_files.SUFFIXES}
 _ITEM_SUFFIXES = (*images.SUFFIXES, *array_files.SUFFIXES)
 _SUFFIXES = (*_ITEM_SUFFIXES, *tars.SUFFIXES)
+_ADVICE = {
+    **dict.fromkeys((".zip", ".7z", ".rar"), "; unpack it, and give the folder"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "; save it as 'CSV UTF-8'"),
+}
 
 _SIDECARS = 3  # pictures often come with masks, annotations or features, but rarely with more each
 _FEWEST_PEERS = 3  # of two files, either could be the odd one
@@ -148,7 +152,10 @@ def _found(source: Path, key: str | None, asked: bool) -> tuple[Dataset, str]:
     else:
         source.stat()  # a missing path is an error of its own, whatever its suffix
         if not source.name.lower().endswith(_SUFFIXES):
-            raise ValueError(f"{source} is not a folder, a picture or descriptor file, a tar or a .csv list")
+            raise ValueError(
+                f"{source} is not a folder, a picture or descriptor file, a tar or a .csv list"
+                + _ADVICE.get(source.suffix.lower(), "")
+            )
         root, names, alone = source.parent, [source.name], True
     names.sort()
     data, kind = _of_one_kind(Dataset(names, _paths(root, names), _first_folders(names)), source, asked)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Container, Iterator
 from functools import cache
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 
 MAX_BRACE_NAMES = 1_000_000
@@ -64,7 +64,8 @@ def match(pattern: Path, suffixes: tuple[str, ...]) -> tuple[Path, list[str]]:
 
     A name that braces spell out is kept even if there is no such file, so that it is reported.
     """
-    root = Path(*takewhile(lambda part: not is_pattern(part), pattern.parts))
+    # A folder that exists is meant as it stands, even if its name is "photos [old]".
+    root = next(path for path in pattern.parents if not is_pattern(str(path)) or path.is_dir())
     spelled = list(islice(_expand(pattern.relative_to(root).as_posix()), MAX_BRACE_NAMES + 1))
     if len(spelled) > MAX_BRACE_NAMES:
         raise ValueError(f"the braces in {pattern} stand for more than {MAX_BRACE_NAMES:,} names")

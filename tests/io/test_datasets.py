@@ -177,3 +177,16 @@ def test_a_mixed_folder_gives_one_kind_and_names_the_other(tmp_path):
     touch(tmp_path, "2.npy", "3.npy")
     with pytest.warns(UserWarning, match=r"the descriptor files are used.* such as 1\.jpg"):
         assert read_dataset(tmp_path).holds_descriptors
+
+
+def test_brackets_in_a_folder_before_a_pattern_are_no_pattern(tmp_path):
+    (tmp_path / "photos [old]/cat").mkdir(parents=True)
+    (tmp_path / "photos [old]/cat/1.jpg").touch()
+    assert read_dataset(tmp_path / "photos [old]/*/*.jpg").ids == ["cat/1.jpg"]
+
+
+@pytest.mark.parametrize(("name", "advice"), [("photos.ZIP", "unpack it"), ("list.xlsx", "CSV UTF-8")])
+def test_an_archive_or_a_workbook_gets_the_next_step(tmp_path, name, advice):
+    (tmp_path / name).touch()
+    with pytest.raises(ValueError, match=advice):
+        read_dataset(tmp_path / name)

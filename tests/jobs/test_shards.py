@@ -343,7 +343,7 @@ def test_a_wrong_model_does_not_take_the_folder(encode):
     ("out", "options", "message"),
     [
         ("v.npy", [], "need a folder"),
-        ("photos/out/", [], "taken for items"),
+        ("photos/across/", [], "give a new or empty folder"),
         ("file", [], "it is a file"),
         ("out", ["--device", "cpu,tpu"], "device must be"),
         ("out", ["--ray", "auto"], "pip install '.[ray]'"),
@@ -453,3 +453,10 @@ def test_ray_workers_fit_every_node():
     assert ray_needs(nodes, "cpu") == [{"num_gpus": 0, "num_cpus": 1}] * 26
     with pytest.raises(ValueError, match="no GPU"):
         ray_needs(nodes[:1], "cuda")
+
+
+def test_shards_inside_the_data_are_not_taken_for_items(encode):
+    for _ in range(2):
+        status, text = encode(out="photos/vectors/")
+        assert (status, "warning" in text) == (0, False)
+        assert len(ge.read_vectors("photos/vectors")[0]) == 18
