@@ -249,6 +249,10 @@ def test_names_stay_text(run, photos):
         ("encode model photos -o v.txt", "must end in .npy"),
         ("encode photos/across/0.png photos -o v.npy", "not a gpuenc model"),
         ("predict model photos -o model", "one of the inputs"),
+        ("predict photos m.safetensors", "m.safetensors, must come first: gpuenc predict MODEL DATA"),
+        ("encode photos m.safetensors -o v/", "must come first"),
+        ("search v.npy m.safetensors photos", "must come first"),
+        ("search model photos/across/0.png v.npy", "gpuenc search MODEL VECTORS QUERY"),
         ("predict nothing photos", "nothing: No such file"),
     ],
 )
@@ -309,3 +313,10 @@ def test_one_picture_in_two_classes_is_named(run, photos, command):
     status, _, err = run(*command.split(), *SETTINGS)
     assert status == 0
     assert "copies with different labels: across/0.png = upright/misfiled.png\n" in err
+
+
+def test_predict_takes_the_files_that_a_shell_spells_out(run, model):
+    paths = ["photos/across/0.png", "photos/upright/0.png"]
+    status, out, err = run("predict", model, *paths, "gone.png")
+    assert [(row["id"], row["label"]) for row in rows(out)] == [(path, path.split("/")[1]) for path in paths]
+    assert (status, "skipped gone.png" in err) == (3, True)

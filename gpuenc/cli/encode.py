@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option, echo
 
-from gpuenc.cli.options import ArrayKey, Data, Layout, Model, MultiLabel
+from gpuenc.cli.options import ArrayKey, Data, Layout, Model, MultiLabel, check_model_first
 from gpuenc.cli.terminal import monitored
 from gpuenc.io.atomic import check_output
 from gpuenc.io.text import printable
@@ -55,6 +55,7 @@ def encode(
     with monitored() as monitor:
         from gpuenc.io.datasets import read_dataset
 
+        check_model_first("encode MODEL DATA -o OUT", model, data)
         if ray is not None:  # its workers have working directories of their own
             model, data, output = (str(Path(path).absolute()) for path in (model, data, output))
         needs_shards = shard_size is not None or ray is not None or device == "all" or "," in device

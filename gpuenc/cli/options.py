@@ -6,14 +6,12 @@ from typer import Argument, Option
 
 DEFAULT_RECIPE = "fisher"
 
-Data = Annotated[
-    str,
-    Argument(
-        metavar="DATA",
-        help="Pictures or descriptor files: a folder (its subfolders are classes), a CSV list, tar shards, "
-        "a quoted pattern or one file.",
-    ),
-]
+DATA_HELP = (
+    "Pictures or descriptor files: a folder (its subfolders are classes), a CSV list, tar shards, "
+    "a quoted pattern or one file."
+)
+
+Data = Annotated[str, Argument(metavar="DATA", help=DATA_HELP)]
 ArrayKey = Annotated[
     str | None,
     Option("--key", metavar="NAME", help="The array to read, where a descriptor file has several."),
@@ -43,3 +41,10 @@ IgnoreSplit = Annotated[
 ChooseC = Annotated[
     bool, Option("--choose-c", help="Choose the SVM's C by cross-validation on the training images.")
 ]
+
+
+def check_model_first(usage: str, model: str, *others: str) -> None:
+    """Each argument's own error would hide that they are only in the wrong order."""
+    models = [path for path in (model, *others) if path.endswith(".safetensors")]
+    if models and model not in models:
+        raise ValueError(f"the model, {models[0]}, must come first: gpuenc {usage}")

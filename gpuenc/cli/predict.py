@@ -2,9 +2,9 @@
 
 from typing import Annotated
 
-from typer import Option, echo
+from typer import Argument, Option, echo
 
-from gpuenc.cli.options import ArrayKey, Data, DeviceName, Layout, Model, MultiLabel
+from gpuenc.cli.options import DATA_HELP, ArrayKey, DeviceName, Layout, Model, MultiLabel, check_model_first
 from gpuenc.cli.terminal import monitored
 from gpuenc.io.atomic import check_output, write_bytes
 from gpuenc.io.text import csv_text, printable
@@ -12,7 +12,7 @@ from gpuenc.io.text import csv_text, printable
 
 def predict(
     model: Model,
-    data: Data,
+    data: Annotated[list[str], Argument(metavar="DATA...", help=DATA_HELP)],
     output: Annotated[str | None, Option("--output", "-o", metavar="F.csv", help="Default: stdout.")] = None,
     multi_label: MultiLabel = "no",
     key: ArrayKey = None,
@@ -23,9 +23,15 @@ def predict(
     with monitored() as monitor:
         from gpuenc.io.datasets import read_dataset
 
-        dataset = read_dataset(data, key=key, layout=layout, multi_label=multi_label)
+        check_model_first("predict MODEL DATA...", model, *data)
+        if len(data) == 1:
+            dataset = read_dataset(data[0], key=key, layout=layout, multi_label=multi_label)
+        else:
+            from gpuenc.jobs.apply import read_several
+
+            dataset = read_several(data, key, layout, multi_label, monitor)
         if output is not None:
-            check_output(output, [model, data, *dataset.files()])
+            check_output(output, [model, *data, *dataset.files()])
 
         from gpuenc.io.models import load
         from gpuenc.jobs.apply import Prediction, predict

@@ -1,12 +1,15 @@
 """`gpuenc search`."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option, echo
 
-from gpuenc.cli.options import ArrayKey, DeviceName, Layout, Model
+from gpuenc.cli.options import ArrayKey, DeviceName, Layout, Model, check_model_first
 from gpuenc.cli.terminal import monitored
 from gpuenc.io.text import csv_text
+
+USAGE = "search MODEL VECTORS QUERY..."
 
 
 def search(
@@ -32,12 +35,18 @@ def search(
     if shortlist is not None and (index is None or shortlist < top):
         raise BadParameter("it needs --index, and must be at least --top", param_hint="--shortlist")
     with monitored() as monitor:
+        check_model_first(USAGE, model, vectors, *queries)
+        if Path(vectors).is_file() and Path(vectors).suffix != ".npy":
+            raise ValueError(f"{vectors} is not a .npy file or a folder from `gpuenc encode`: gpuenc {USAGE}")
+
         from gpuenc.io.models import load
-        from gpuenc.jobs.search import Match, read_queries, search
+        from gpuenc.jobs.apply import read_several
+        from gpuenc.jobs.search import Match, check_source, search
         from gpuenc.retrieval.collection import open_collection
 
         collection, fitted = open_collection(vectors), load(model, device=device)
-        asked = read_queries(queries, key, layout, monitor)
+        check_source(vectors, model, monitor)
+        asked = read_several(queries, key, layout, "no", monitor)
         matches = search(
             fitted, collection, asked, top=top, index=index, shortlist=shortlist, monitor=monitor
         )

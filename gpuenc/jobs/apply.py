@@ -1,6 +1,6 @@
 """Apply a fitted model to a data set, a batch at a time."""
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -10,9 +10,11 @@ from sklearn.pipeline import Pipeline
 from gpuenc.classifiers.labels import for_each_class
 from gpuenc.codebooks.pca import PCA
 from gpuenc.encoders.base import Encoder
+from gpuenc.errors import ItemError
 from gpuenc.features.base import LocalFeatures
 from gpuenc.features.stored import StoredFeatures
-from gpuenc.io.datasets import Dataset
+from gpuenc.io.datasets import Dataset, read_dataset
+from gpuenc.io.items import name_of, system_reason
 from gpuenc.io.vectors import write_vectors
 from gpuenc.jobs.monitor import Monitor
 from gpuenc.pipeline import ImageEncoder
@@ -27,6 +29,21 @@ class Prediction(NamedTuple):
     id: str
     label: Any
     score: float
+
+
+def read_several(
+    paths: Sequence[str], key: str | None, layout: str | None, multi_label: str | None, monitor: Monitor
+) -> Dataset:
+    """The items of all `paths`. Their ids are whole paths, since names may repeat between folders."""
+    items: dict[str, Any] = {}
+    for path in paths:
+        try:
+            data = read_dataset(path, key=key, layout=layout, multi_label=multi_label)
+            items |= {name_of(item): item for item in data.items}
+        except (OSError, ValueError) as error:
+            reason = error.reason if isinstance(error, ItemError) else system_reason(error)
+            monitor.skip(path, reason or str(error))
+    return Dataset(list(items), list(items.values()), [""] * len(items))
 
 
 def encode(model: Any, data: Dataset, path: str, monitor: Monitor, dtype: str = "float32") -> tuple[int, int]:

@@ -1,15 +1,14 @@
 """Find the stored vectors that are most like some pictures."""
 
-from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from gpuenc.errors import ItemError
-from gpuenc.io.datasets import Dataset, read_dataset
-from gpuenc.io.items import name_of, system_reason
+from gpuenc.io.datasets import Dataset
+from gpuenc.io.manifest import Manifest, file_fingerprint
 from gpuenc.jobs.apply import encode_batches
 from gpuenc.jobs.monitor import Monitor
 from gpuenc.retrieval.collection import Collection
@@ -22,17 +21,13 @@ class Match(NamedTuple):
     score: float
 
 
-def read_queries(paths: Sequence[str], key: str | None, layout: str | None, monitor: Monitor) -> Dataset:
-    """The items of all `paths`. Their ids are whole paths, since names may repeat between folders."""
-    items: dict[str, Any] = {}
-    for path in paths:
-        try:
-            data = read_dataset(path, key=key, layout=layout, multi_label="no")
-            items |= {name_of(item): item for item in data.items}
-        except (OSError, ValueError) as error:
-            reason = error.reason if isinstance(error, ItemError) else system_reason(error)
-            monitor.skip(path, reason or str(error))
-    return Dataset(list(items), list(items.values()), [""] * len(items))
+def check_source(vectors: str, model: str, monitor: Monitor) -> None:
+    """Only a warning, since two model files that differ in their classifiers alone give the same vectors."""
+    if Path(vectors).is_dir() and Manifest.read(Path(vectors)).model != file_fingerprint(model):
+        monitor.warn(
+            f"{vectors} was encoded with another model than {model}, so the matches may be meaningless; "
+            "encode the images again, into a new folder"
+        )
 
 
 def search(

@@ -116,3 +116,12 @@ def test_descriptor_files_are_queries_too(search, rng, capsys):
         ("sets/3.npz", "3.npz"),
         ("sets/1.npz", "1.npz"),
     ]
+
+
+def test_shards_of_another_model_get_a_warning(search, capsys):
+    assert status_of("encode", "model", "photos", "-o", "shards/") == 0
+    assert status_of("fit", "photos/upright", "-o", "refitted", *SETTINGS) == 0
+    for model in ("model", "refitted"):
+        capsys.readouterr()
+        assert status_of("search", model, "shards", "photos/upright/0.png") == 0
+        assert ("encoded with another model" in capsys.readouterr().err) == (model == "refitted")
