@@ -1,7 +1,7 @@
 """The notebooks' pictures: from a folder of your own, or tiles of photographs that libraries ship."""
 
+import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -15,17 +15,26 @@ TILE = 80  # pixels
 
 def load(folder: str | None, per_class: int = 30, classes: int = 12) -> tuple[list[np.ndarray], np.ndarray]:
     """Pictures and their labels: few enough, by default, for all their descriptors to fit in memory."""
-    items, labels = _tiles() if folder is None else _listed(folder)
-    rng = np.random.default_rng(0)
-    members = [np.flatnonzero(labels == label) for label in np.unique(labels)[:classes]]
-    chosen = np.concatenate([rng.permutation(places)[:per_class] for places in members])
-    pictures = [items[i] if folder is None else ge.read_image(items[i], max_side=300) for i in chosen]
-    return pictures, labels[chosen]
-
-
-def _listed(folder: str) -> tuple[list[Any], np.ndarray]:
+    if folder is None:
+        tiles, labels = _tiles()
+        chosen = _choose(labels, per_class, classes)
+        return [tiles[i] for i in chosen], labels[chosen]
     data = ge.read_dataset(folder)
-    return data.items, np.array(data.labels)
+    data = data.take(_choose(np.array(data.labels), per_class, classes)).usable()
+    data = data.take(_choose(np.array(data.labels), per_class, classes))  # a class may now be too small
+    return [ge.read_image(item, max_side=300) for item in data.items], np.array(data.labels)
+
+
+def _choose(labels: np.ndarray, per_class: int, classes: int) -> np.ndarray:
+    """Random places in the first classes that have a picture to train on and one to test."""
+    names, sizes = np.unique(labels[labels != ""], return_counts=True)
+    if np.sum(sizes > 1) < 2:
+        raise ValueError(f"the folder needs two subfolders of two pictures or more, and has {names.tolist()}")
+    if single := names[sizes == 1].tolist():
+        warnings.warn(f"these classes have one picture, and are left out: {single}", stacklevel=3)
+    rng = np.random.default_rng(0)
+    members = [np.flatnonzero(labels == name) for name in names[sizes > 1][:classes]]
+    return np.concatenate([rng.permutation(places)[:per_class] for places in members])
 
 
 def _tiles() -> tuple[list[np.ndarray], np.ndarray]:

@@ -1,5 +1,6 @@
 """What every classifier shares: reading labels, and turning scores back into them."""
 
+import warnings
 from statistics import fmean
 from typing import Any
 
@@ -75,6 +76,11 @@ class Classifier(ClassifierMixin, Estimator):
         labels = self._as_labels(y, count)
         if len(classes := labels.classes) < 2:
             raise ValueError(f"training needs at least 2 classes, but y has {len(classes)} class: {classes}")
+        if "" in classes.tolist():
+            warnings.warn(
+                "the empty label is trained as a class; `read_dataset(...).usable()` leaves out such items",
+                stacklevel=3,
+            )
         if labels.multilabel and not get_tags(self).classifier_tags.multi_label:
             raise ValueError(
                 f"{type(self).__name__} takes one label for each sample; LinearSVC takes several"

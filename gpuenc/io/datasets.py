@@ -28,6 +28,8 @@ from gpuenc.io.folders import is_litter, is_pattern, match, walk
 from gpuenc.io.items import DescriptorFile, Sides, Unreadable, file_of, suffix_of
 from gpuenc.io.label_forms import FORMS, names_in
 from gpuenc.io.parts import TRAIN, part_named
+from gpuenc.io.text import listed, printable
+from gpuenc.io.usable import flaw_of
 from gpuenc.parameters import check_choice
 
 _PICTURES, _TARS, _DESCRIPTORS = "pictures", "tars", "descriptor files"
@@ -66,6 +68,22 @@ class Dataset:
         places = list(places)
         ids, items, labels = ([part[i] for i in places] for part in (self.ids, self.items, self.labels))
         return Dataset(ids, items, labels, self.splits and [self.splits[i] for i in places])
+
+    def usable(self, min_side: int = 20) -> Dataset:
+        """The items that are fit to train on. This opens each, and a warning names the others.
+
+        Left out are unreadable items, those without a label among labelled ones, empty descriptor files,
+        and pictures with a side under `min_side` at `ImageEncoder`'s default size. The default is enough
+        for one descriptor of `DenseSIFT()`.
+        """
+        needs_label = any(self.labels)
+        flaws = [
+            "it has no label" if needs_label and label == "" else flaw_of(item, min_side)
+            for item, label in zip(self.items, self.labels, strict=True)
+        ]
+        if named := [f"{name} ({flaw})" for name, flaw in zip(self.ids, flaws, strict=True) if flaw]:
+            warnings.warn(printable(f"these items are left out: {listed(named)}"), stacklevel=2)
+        return self.take(place for place, flaw in enumerate(flaws) if not flaw)
 
     @property
     def multilabel(self) -> bool:
