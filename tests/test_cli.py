@@ -320,3 +320,8 @@ def test_predict_takes_the_files_that_a_shell_spells_out(run, model):
     status, out, err = run("predict", model, *paths, "gone.png")
     assert [(row["id"], row["label"]) for row in rows(out)] == [(path, path.split("/")[1]) for path in paths]
     assert (status, "skipped gone.png" in err) == (3, True)
+
+
+def test_one_image_is_not_a_plural(run, model):
+    _, out, err = run("predict", model, "photos/across/0.png", "-o", "labels.csv")
+    assert (out, "Classifying 1 image " in err) == ("Wrote labels.csv: 1 prediction\n", True)

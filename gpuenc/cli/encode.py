@@ -10,7 +10,7 @@ from typer import Option, echo
 from gpuenc.cli.options import ArrayKey, Data, Layout, Model, MultiLabel, check_model_first
 from gpuenc.cli.terminal import monitored
 from gpuenc.io.atomic import check_output
-from gpuenc.io.text import printable
+from gpuenc.io.text import counted, printable
 
 if TYPE_CHECKING:
     from gpuenc.io.datasets import Dataset
@@ -91,7 +91,7 @@ def _write_file(
     from gpuenc.jobs.apply import encode
 
     rows, width = encode(load(model, device=device), dataset, output, monitor, dtype)
-    return f"Wrote {output}: {rows:,} vectors of {width:,} values, with ids in {ids_path}"
+    return f"Wrote {output}: {counted(rows, 'vector')} of {width:,} values, with ids in {ids_path}"
 
 
 def _is_folder(output: str, needs_shards: bool) -> bool:

@@ -7,7 +7,7 @@ from typer import Argument, Option, echo
 from gpuenc.cli.options import DATA_HELP, ArrayKey, DeviceName, Layout, Model, MultiLabel, check_model_first
 from gpuenc.cli.terminal import monitored
 from gpuenc.io.atomic import check_output, write_bytes
-from gpuenc.io.text import csv_text, printable
+from gpuenc.io.text import counted, csv_text, printable
 
 
 def predict(
@@ -43,4 +43,4 @@ def predict(
             echo(table, nl=False)
         else:
             write_bytes(output, table)
-            echo(f"Wrote {printable(output)}: {len(rows):,} predictions")
+            echo(f"Wrote {printable(output)}: {counted(len(rows), 'prediction')}")

@@ -22,6 +22,10 @@ def listed(names: Collection[str], shown: int = 10) -> str:
     return ", ".join(islice(names, shown)) + more
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def csv_text(rows: Iterable[Sequence[object]]) -> str:
     buffer = io.StringIO()
     csv.writer(buffer, lineterminator="\n").writerows(map(_cell, row) for row in rows)

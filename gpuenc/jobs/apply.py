@@ -15,6 +15,7 @@ from gpuenc.features.base import LocalFeatures
 from gpuenc.features.stored import StoredFeatures
 from gpuenc.io.datasets import Dataset, read_dataset
 from gpuenc.io.items import name_of, system_reason
+from gpuenc.io.text import counted
 from gpuenc.io.vectors import write_vectors
 from gpuenc.jobs.monitor import Monitor
 from gpuenc.pipeline import ImageEncoder
@@ -63,7 +64,7 @@ def encode_batches(
     """
     encoder, *others = parts_of(model)[0]
     _check_kind(encoder, data)
-    with monitor.stage(f"{verb} {len(data):,} images") as progress:
+    with monitor.stage(f"{verb} {counted(len(data), 'image')}") as progress:
         on_error = monitor.skipper(data.ids)
         batches = encoder.transform_batches(data.items, on_error=on_error, progress=progress)
         for places, vectors in _joined(batches, _ROWS_TO_SCORE) if others else batches:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gpuenc.io.datasets import Dataset
 from gpuenc.io.shard_folder import SKIPPED, ShardFolder
+from gpuenc.io.text import counted
 from gpuenc.jobs.cluster import starters
 from gpuenc.jobs.dispatch import Dispatcher
 from gpuenc.jobs.monitor import Monitor
@@ -32,7 +33,7 @@ def fill(job: Job, data: Dataset, rank: Rank, device: str, ray_address: str | No
     todo = [number for number in share if number not in settled]
     folder.remove_stale_drafts(share)
     try:
-        work_on(todo, f"Encoding {len(todo):,} of {shards:,} shards")
+        work_on(todo, f"Encoding {len(todo):,} of {counted(shards, 'shard')}")
     finally:
         folder.remove_stale_drafts(share)
 
@@ -80,6 +81,6 @@ def _conclude(folder: ShardFolder, contents: _Contents, monitor: Monitor) -> str
         raise ValueError("none of the items could be read")
     listed = f"; the skipped items are in {SKIPPED}" if reasons else ""
     return (
-        f"{folder.path} is finished: {contents.rows:,} vectors of {contents.width:,} values "
-        f"in {folder.manifest.shards:,} shards{listed}"
+        f"{folder.path} is finished: {counted(contents.rows, 'vector')} of {contents.width:,} values "
+        f"in {counted(folder.manifest.shards, 'shard')}{listed}"
     )

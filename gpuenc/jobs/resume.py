@@ -10,7 +10,7 @@ from gpuenc.io.manifest import Manifest, file_fingerprint, ids_fingerprint
 from gpuenc.io.shard import Shard
 from gpuenc.io.shard_folder import ShardFolder, existing_manifest
 from gpuenc.io.stamps import changed
-from gpuenc.io.text import listed
+from gpuenc.io.text import counted, listed
 from gpuenc.jobs.monitor import Monitor
 
 # Keeps the place of an item that was skipped and has since left the data, so that no other changes its shard.
@@ -48,7 +48,7 @@ def settled_shards(folder: ShardFolder, data: Dataset, monitor: Monitor) -> set[
     stale: dict[str, list[str]] = {}
     if not (finished := folder.finished()):
         return settled
-    with monitor.stage(f"Checking {len(finished):,} finished shards") as progress:
+    with monitor.stage(f"Checking {counted(len(finished), 'finished shard')}") as progress:
         for count, number in enumerate(finished):
             shard, part = folder.shard(number), data.take(folder.manifest.places(number))
             encoded = part.take(shard.places(part.ids))
