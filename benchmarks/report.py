@@ -48,8 +48,11 @@ def describe_setting(device: str, pictures: str, command: str) -> str:
 
 def with_table(page: str, device: str, table: str) -> str:
     """`page` with `table` in place of whatever stands between the device's two markers."""
-    kind = "cpu" if device == "cpu" else "gpu"
-    opening, closing = f"<!-- benchmarks:{kind} -->", f"<!-- /benchmarks:{kind} -->"
+    return between_markers(page, "benchmarks:cpu" if device == "cpu" else "benchmarks:gpu", table)
+
+
+def between_markers(page: str, name: str, table: str) -> str:
+    opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
     before, _, rest = page.partition(opening)
     _, found, after = rest.partition(closing)
     if not found:
