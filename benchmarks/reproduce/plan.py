@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gpuenc import ImageEncoder
+
 
 @dataclass(frozen=True)
 class Source:
@@ -35,10 +37,10 @@ class Normalization:
 
 @dataclass(frozen=True)
 class Method:
-    """A table's row. Without an `encoding`, the data set holds finished vectors."""
+    """A table's row. An `ImageEncoder` shares nothing, and None stands for a data set's finished vectors."""
 
     title: str
-    encoding: Encoding | None
+    encoding: Encoding | ImageEncoder | None
     classifier: Any
     normalization: Normalization | None = None
     reduce: int | None = None

@@ -8,6 +8,7 @@ from sklearn.base import clone
 
 import gpuenc as ge
 from benchmarks.reproduce.plan import Encoding, Method, Normalization, Protocol, Source, Table
+from gpuenc.recipes.recipe import load_recipe
 
 SCENES = Protocol("Scene-15", "scene15", 100)
 CALTECH = Protocol("Caltech-101", "caltech101", 30)
@@ -86,7 +87,13 @@ def dictionary_pairs(encoding: Encoding | None, lam: float, reduce: int | None, 
         classifier = ge.DictionaryPairClassifier(30, lam=lam, mu=mu, rule=rule)
         method = Method(f"{name}, rule {rule}", encoding, classifier, reduce=reduce)
         yield replace(method, published=dpl) if (name, rule) == ("DPL", 1) else method
-    yield Method("Linear SVM", encoding, SVM, reduce=reduce)
+    if encoding:  # C = 10 suits unit vectors only
+        yield Method("Linear SVM", encoding, SVM, reduce=reduce)
+
+
+def best() -> Iterator[Method]:
+    recipe = load_recipe("best")
+    yield Method("`best`", recipe.encoder, recipe.classifier, published="Caltech-101: 78.68")
 
 
 def _at(protocol: Protocol, *sizes: int) -> list[Protocol]:
@@ -103,4 +110,5 @@ TABLES = (
     Table("coding", [*_at(CALTECH, 15, 30), *_at(SCENES, 30, 60, 100)], [*coding()]),
     Table("pairs-faces", [FACES], [*dictionary_pairs(None, 3e-3, None, "97.5")], classifier_times=True),
     Table("pairs-caltech", [CALTECH], [*dictionary_pairs(_CODES, 1e-4, 3000, "73.9")], classifier_times=True),
+    Table("best", [SCENES, CALTECH], [*best()]),
 )
