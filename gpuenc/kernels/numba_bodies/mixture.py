@@ -10,7 +10,7 @@ from torch import Tensor
 from gpuenc.kernels.layout import MIN_POSTERIOR
 from gpuenc.kernels.numba_bodies.runtime import Float, Latest, helper, padded, view
 from gpuenc.kernels.numba_bodies.screening import Screen
-from gpuenc.kernels.numba_bodies.simd import LANES, STEP, item, load, store, total, zeros
+from gpuenc.kernels.numba_bodies.simd import LANES, STEP, item, load, store, total, totals, vector_of, zeros
 
 
 class Mixture(NamedTuple):
@@ -84,7 +84,7 @@ def score_candidates(
     rows: np.ndarray, row_start: int, mixture: Mixture, candidates: Candidates, found: int
 ) -> None:
     """Exact log-densities, four at a time. Past the end of the list lie stale but valid components."""
-    width, components = rows.shape[1], candidates.components
+    width, components, tops = rows.shape[1], candidates.components, mixture.log_peaks
     for i in range(0, found, 4):
         k0, k1, k2, k3 = (
             item(components, i),
@@ -99,8 +99,8 @@ def score_candidates(
             s1 = _add_square(s1, x, mixture, k1 * width + d)
             s2 = _add_square(s2, x, mixture, k2 * width + d)
             s3 = _add_square(s3, x, mixture, k3 * width + d)
-        for j, (k, squares) in enumerate(((k0, s0), (k1, s1), (k2, s2), (k3, s3))):
-            store(candidates.scores, i + j, item(mixture.log_peaks, k) - np.float32(0.5) * total(squares))
+        peaks = vector_of((item(tops, k0), item(tops, k1), item(tops, k2), item(tops, k3)))
+        store(candidates.scores, i, peaks - totals((s0, s1, s2, s3)) * 0.5)
 
 
 @helper

@@ -15,15 +15,16 @@ import numpy as np
 from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, pack
 from gpuenc.kernels.numba_bodies.runtime import Float, blank, helper, padded
 from gpuenc.kernels.numba_bodies.simd import (
+    LANES,
     STEP,
     bits_at_least,
-    bytes_plus,
     count_bits,
     int16_pairs,
     largest,
     load,
     lowest_bit,
     maximum,
+    places_of_bits,
     store,
     to_float,
     zeros,
@@ -32,8 +33,6 @@ from gpuenc.kernels.numba_bodies.simd import (
 RADIUS = np.float32(32_000)
 WORD = 64  # columns whose marks fit one integer
 ROUNDING = 4e-6  # relative allowance for the float32 arithmetic around the product
-# For each byte, the places of its set bits, one in each byte.
-_SET_BITS = np.array([int.from_bytes([i for i in range(8) if n >> i & 1], "little") for n in range(256)])
 
 
 class Screen(NamedTuple):
@@ -152,12 +151,11 @@ def list_reaching(bounds: np.ndarray, count: int, cutoff: Float, columns: np.nda
 
 @helper
 def list_many_reaching(bounds: np.ndarray, count: int, cutoff: Float, columns: np.ndarray) -> int:
-    """`list_reaching` without a branch, for when a tenth of the columns do. Eight more places are written."""
+    """`list_reaching` without a branch, for when a tenth of the columns do. LANES more places are written."""
     found = 0
     for word in range(0, count, WORD):
         bits = _reaching(bounds, word, count, cutoff)
-        for shift in range(0, WORD, 8):
-            byte = bits >> shift & 255
-            store(columns, found, bytes_plus(_SET_BITS[byte], min(word + shift, count - 1)))
-            found += count_bits(byte)
+        for shift in range(0, WORD, LANES):
+            store(columns, found, places_of_bits(bits >> shift, min(word + shift, count - 1)))
+            found += count_bits(bits >> shift & (1 << LANES) - 1)
     return found

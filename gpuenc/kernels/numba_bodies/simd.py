@@ -20,6 +20,8 @@ LANES = 16 if "+avx512bw" in _FEATURES else 8  # one x86 register, or two of NEO
 STEP = 16  # rows are padded to a multiple of this, which is one cache line
 
 _INT16, _INT32, _INT64, _FLOAT = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+# For each byte, the places of its set bits, one in each byte.
+_BYTE_PLACES = [int.from_bytes([i for i in range(8) if n >> i & 1], "little") for n in range(256)]
 
 
 class Vector(types.Type):
@@ -34,9 +36,9 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(manager[kind.dtype].get_value_type(), kind.lanes))
 
 
-def _pick(builder: Any, vector: Any, lanes: Any) -> Any:
+def _pick(builder: Any, vector: Any, lanes: Any, sequel: Any = None) -> Any:
     lanes = list(lanes)
-    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, len(lanes)), lanes))
+    return builder.shuffle_vector(vector, sequel or vector, ir.VectorType(_INT32, len(lanes))(lanes))
 
 
 def _spread(context: Any, builder: Any, value: Any, given: Any, kind: Vector) -> Any:
@@ -127,11 +129,15 @@ def _lanewise(operation: Callable[..., Any], result: Callable[[Vector], Any] = l
     return intrinsic(lambda typing, a, b: (result(a)(a, b), emit))
 
 
-def _fold(builder: Any, vector: Any, combine: Callable[..., Any]) -> Any:
-    while (half := vector.type.count // 2) > 0:
+def _fold_to(builder: Any, vector: Any, combine: Callable[..., Any], lanes: int) -> Any:
+    while (half := vector.type.count // 2) >= lanes:
         halves = _pick(builder, vector, range(half)), _pick(builder, vector, range(half, 2 * half))
         vector = combine(builder, *halves)
-    return builder.extract_element(vector, _INT32(0))
+    return vector
+
+
+def _fold(builder: Any, vector: Any, combine: Callable[..., Any]) -> Any:
+    return builder.extract_element(_fold_to(builder, vector, combine, 1), _INT32(0))
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:
@@ -202,17 +208,56 @@ def where_less(typing: Any, a: Any, b: Any, chosen: Any, other: Any) -> Any:
 
 
 @intrinsic
-def bytes_plus(typing: Any, packed: Any, number: Any) -> Any:
-    """The eight bytes of an integer, lowest first, as int32 lanes with `number` added to each."""
-    kind = Vector(types.int32, 8)
+def vector_of(typing: Any, numbers: Any) -> Any:
+    """A tuple's numbers as lanes."""
+    kind = Vector(numbers.dtype, numbers.count)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        lanes = builder.zext(
-            builder.bitcast(arguments[0], ir.VectorType(ir.IntType(8), 8)), context.get_value_type(kind)
-        )
-        return builder.add(lanes, _spread(context, builder, arguments[1], number, kind))
+        vector = context.get_constant_null(kind)
+        for lane, number in enumerate(cgutils.unpack_tuple(builder, arguments[0])):
+            vector = builder.insert_element(vector, number, _INT32(lane))
+        return vector
 
-    return kind(types.int64, number), emit
+    return kind(numbers), emit
+
+
+@intrinsic
+def totals(typing: Any, vectors: Any) -> Any:
+    """The `total` of each of four vectors as lanes, with a third of the shuffles."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def fold(a: Any, b: Any, picks: list[int], apart: int) -> Any:
+            lanes = [4 * group + pick for group in range(a.type.count // 4) for pick in picks]
+            first, second = (_pick(builder, a, [lane + shift for lane in lanes], b) for shift in (0, apart))
+            return builder.fadd(first, second)
+
+        (a, b, c, d), n = cgutils.unpack_tuple(builder, arguments[0]), vectors.dtype.lanes
+        pairs = fold(a, b, [0, n, 1, n + 1], 2), fold(c, d, [0, n, 1, n + 1], 2)
+        return _fold_to(builder, fold(*pairs, [0, 1, n, n + 1], 2), ir.IRBuilder.fadd, 4)
+
+    return Vector(vectors.dtype.dtype, 4)(vectors), emit
+
+
+@intrinsic
+def places_of_bits(typing: Any, bits: Any, first: Any) -> Any:
+    """`first` plus the place of each set bit among the lowest LANES, in order. Other lanes hold `first`."""
+    kind = Vector(types.int32, LANES)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lanes, low = context.get_value_type(kind), builder.trunc(arguments[0], ir.IntType(LANES))
+        if LANES == 16:
+            mask = builder.bitcast(low, ir.VectorType(ir.IntType(1), LANES))
+            form = ir.FunctionType(lanes, [lanes, lanes, mask.type])
+            pack = cgutils.get_or_insert_function(builder.module, form, "llvm.x86.avx512.mask.compress.v16i32")
+            places = builder.call(pack, [lanes(list(range(LANES))), lanes(None), mask])
+        else:
+            entries = ir.ArrayType(_INT64, len(_BYTE_PLACES))(_BYTE_PLACES)
+            table = context.insert_unique_const(builder.module, "byte_places", entries)
+            entry = builder.load(builder.gep(table, [_INT32(0), builder.zext(low, _INT32)]))
+            places = builder.zext(builder.bitcast(entry, ir.VectorType(ir.IntType(8), LANES)), lanes)
+        return builder.add(places, _spread(context, builder, arguments[1], first, kind))
+
+    return kind(types.int64, first), emit
 
 
 @intrinsic
