@@ -18,7 +18,8 @@ from gpuenc.kernels.numba_bodies.simd import (
     zeros,
 )
 
-BLOCK = 48  # rows in a block; a multiple of the six that share each load of the matrix
+TILE = 6  # rows that share each load of the matrix
+BLOCK = 8 * TILE
 WIDTH = 2 * LANES  # columns in a panel
 AHEAD = 8  # rows to prefetch, where the rows of a segment are scattered
 
@@ -64,7 +65,7 @@ def copy_distinct(x: np.ndarray, start: int, stop: int, block: np.ndarray, first
     Run i is the rows from `firsts[i]` up to `firsts[i + 1]`.
     """
     place, count = start, 0
-    while place < stop and count < BLOCK:
+    while place < stop and count < len(block):
         if count == 0 or not same_rows(x, place, place - 1):
             copy_row(x, place, block, count, x.shape[1])
             firsts[count] = place
@@ -91,10 +92,10 @@ def dot(left: np.ndarray, a: int, right: np.ndarray, b: int) -> float:
 
 @helper
 def multiply(block: np.ndarray, count: int, panels: np.ndarray, out: np.ndarray) -> None:
-    """Multiply the first `count` rows of `block`, rounded up to six, by the packed columns."""
+    """Multiply the first `count` rows of `block`, rounded up to a TILE, by the packed columns."""
     depth, stride, out_stride = panels.shape[1], block.shape[1], out.shape[1]
     for panel in range(len(panels)):
-        for row in range(0, count, 6):
+        for row in range(0, count, TILE):
             s0 = s1 = s2 = s3 = s4 = s5 = zeros(out, WIDTH)
             for d in range(depth):
                 columns, at = load(panels, (panel * depth + d) * WIDTH, WIDTH), row * stride + d

@@ -4,9 +4,20 @@ from torch import Tensor
 
 from gpuenc.chunks import chunks
 from gpuenc.kernels.layout import LARGE_AXES
-from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, copy_distinct, copy_row, multiply, pack
+from gpuenc.kernels.numba_bodies.product import (
+    BLOCK,
+    TILE,
+    WIDTH,
+    copy_distinct,
+    copy_row,
+    multiply,
+    pack,
+    prefetch_row,
+)
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, padded, run, spans, view
 from gpuenc.kernels.numba_bodies.simd import STEP, load, store
+
+SMALL_AXES = 2**16  # values that are cheap to read again for each tile, whose rows then stay in cache
 
 
 def project(x: Tensor, origin: Tensor, axes: Tensor, bias: Tensor) -> Tensor:
@@ -16,14 +27,15 @@ def project(x: Tensor, origin: Tensor, axes: Tensor, bias: Tensor) -> Tensor:
             np.add((view(x[rows]) - view(origin)) @ view(axes).T, view(bias), out=coordinates[rows])
         return torch.from_numpy(coordinates)
     panels, centre = pack(view(axes)), padded(view(origin), STEP)
+    size = TILE if axes.numel() <= SMALL_AXES else BLOCK
     run(
         _project,
         spans(len(x), smallest=2**22 // axes.numel() + BLOCK),
         *(view(x), centre, panels, padded(view(bias), STEP), coordinates),
         scratch=lambda: (
-            blank(BLOCK + 1, dtype=np.int64),
-            blank(BLOCK, len(centre) + STEP),
-            blank(BLOCK, len(panels) * WIDTH),
+            blank(size + 1, dtype=np.int64),
+            blank(size, len(centre) + STEP),
+            blank(size, len(panels) * WIDTH),
         ),
     )
     return torch.from_numpy(coordinates)
@@ -47,6 +59,8 @@ def _project(
         start = firsts[count]
         for row in range(count):
             _add(block, row, origin, -1)
+            prefetch_row(x, min(start + row, stop - 1))
+            prefetch_row(coordinates, min(start + row, stop - 1))
         multiply(block, count, panels, products)
         for row in range(count):
             _add(products, row, bias, 1)

@@ -20,6 +20,7 @@ LANES = 16 if "+avx512bw" in _FEATURES else 8  # one x86 register, or two of NEO
 STEP = 16  # rows are padded to a multiple of this, which is one cache line
 
 _INT16, _INT32, _INT64, _FLOAT = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_COMPRESS = "llvm.x86.avx512.mask.compress.v16i32"
 # For each byte, the places of its set bits, one in each byte.
 _BYTE_PLACES = [int.from_bytes([i for i in range(8) if n >> i & 1], "little") for n in range(256)]
 
@@ -248,7 +249,7 @@ def places_of_bits(typing: Any, bits: Any, first: Any) -> Any:
         if LANES == 16:
             mask = builder.bitcast(low, ir.VectorType(ir.IntType(1), LANES))
             form = ir.FunctionType(lanes, [lanes, lanes, mask.type])
-            pack = cgutils.get_or_insert_function(builder.module, form, "llvm.x86.avx512.mask.compress.v16i32")
+            pack = cgutils.get_or_insert_function(builder.module, form, _COMPRESS)
             places = builder.call(pack, [lanes(list(range(LANES))), lanes(None), mask])
         else:
             entries = ir.ArrayType(_INT64, len(_BYTE_PLACES))(_BYTE_PLACES)
