@@ -126,8 +126,9 @@ def filled_with(array: np.ndarray, batches: Iterable[Tensor]) -> np.ndarray:
         for batch in batches:
             list(copying)
             parts = min(workers, 1 + batch.nbytes // MIN_COPY)
+            mapper: Callable[..., Iterable[None]] = pool.map if batch.nbytes >= MIN_COPY else map
             pair = array[filled : filled + len(batch)], to_numpy(batch)
-            copying = pool.map(np.copyto, *(np.array_split(rows, parts) for rows in pair))
+            copying = mapper(np.copyto, *(np.array_split(rows, parts) for rows in pair))
             filled += len(batch)
         list(copying)
     return array[:filled]

@@ -59,7 +59,8 @@ def read_ahead(
             yield task
 
     # Another thread would not wait for the caller's CUDA stream, which may still be writing the values.
-    results = (read(task) for task in tasks()) if _on_a_gpu(items) else mapper(read, tasks(), workers)
+    here = len(items) == 1 or _on_a_gpu(items)
+    results = (read(task) for task in tasks()) if here else mapper(read, tasks(), workers)
     with closing(results):
         for index, loaded in chain.from_iterable(results):
             if not isinstance(loaded, ItemError):
