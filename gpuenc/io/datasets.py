@@ -77,8 +77,8 @@ class Dataset:
         for one descriptor of `DenseSIFT()`.
         """
         needs_label = any(self.labels)
-        flaws = [
-            "it has no label" if needs_label and label == "" else flaw_of(item, min_side)
+        flaws = [  # damage first: a tar that is cut short has no label either
+            flaw_of(item, min_side) or ("it has no label" if needs_label and label == "" else None)
             for item, label in zip(self.items, self.labels, strict=True)
         ]
         if named := [f"{name} ({flaw})" for name, flaw in zip(self.ids, flaws, strict=True) if flaw]:

@@ -1,3 +1,6 @@
+import os
+import tarfile
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -32,3 +35,13 @@ def test_empty_and_damaged_descriptor_files_are_left_out(tmp_path):
 def test_a_classifier_warns_of_the_empty_label():
     with pytest.warns(UserWarning, match="empty label"):
         ge.LinearSVC().fit(np.eye(3), ["", "cat", "dog"])
+
+
+def test_a_cut_tar_is_named_for_its_damage(tmp_path):
+    with tarfile.open(path := tmp_path / "photos.tar", "w") as tar:
+        tar.add(write_classes(tmp_path / "photos"), "photos")
+    with tarfile.open(path) as tar:
+        last = tar.getmembers()[-1]
+    os.truncate(path, last.offset + 100)
+    with pytest.warns(UserWarning, match=r"photos.tar \(the tar is cut short"):
+        assert len(ge.read_dataset(path).usable()) == 17
