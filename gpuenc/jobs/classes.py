@@ -47,13 +47,17 @@ def labelled(data: Dataset, monitor: Monitor) -> Dataset:
 
 
 def _classes_inside(data: Dataset) -> str | None:
-    """Advice for a folder that is one level too high, as unzipping leaves it, or as `.` often is."""
-    [(name, _)] = data.class_sizes().most_common(1)
-    inner = (item.split("/")[1:] for item in data.ids if item.startswith(f"{name}/"))
-    folders = Counter(parts[0] for parts in inner if len(parts) > 1)
-    if len(folders) < 2 or 2 * folders.total() <= len(data):
-        return None
-    return f"if the subfolders of {name!r} ({listed(sorted(folders), 3)}) are the classes, give that folder"
+    """Advice for a folder above the one with the classes, as unzipping leaves it, or as `.` often is."""
+    [(path, _)] = data.class_sizes().most_common(1)
+    while True:
+        inner = (item[len(path) + 1 :].partition("/") for item in data.ids if item.startswith(f"{path}/"))
+        folders = Counter(name for name, slash, _ in inner if slash)
+        if 2 * folders.total() <= len(data):
+            return None
+        if len(folders) > 1:
+            names = listed(sorted(folders), 3)
+            return f"if the subfolders of {path!r} ({names}) are the classes, give that folder"
+        path += f"/{min(folders)}"
 
 
 def without_unlabelled(data: Dataset, monitor: Monitor) -> Dataset:

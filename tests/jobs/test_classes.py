@@ -71,9 +71,10 @@ def test_doubtful_classes_get_a_warning(capsys, sizes, warning):
     assert warning in capsys.readouterr().err
 
 
-def test_a_folder_one_level_too_high_is_pointed_out():
-    nested = {"zip/cat": 4, "zip/dog": 4}
-    advice = "if the subfolders of 'zip' (cat, dog) are the classes, give that folder"
+@pytest.mark.parametrize("wrapper", ["zip", "zip/photos/all"])
+def test_a_folder_above_the_classes_is_pointed_out(wrapper):
+    nested = {f"{wrapper}/cat": 4, f"{wrapper}/dog": 4}
+    advice = f"if the subfolders of '{wrapper}' (cat, dog) are the classes, give that folder"
     with pytest.raises(ValueError, match=re.escape(advice)):
         labelled(dataset(**nested), Monitor())
     for others, expected in ((3, [True]), (8, [])):
