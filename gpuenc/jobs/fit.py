@@ -61,7 +61,13 @@ def fit_classifier(recipe: Recipe, data: Dataset, seed: int, monitor: Monitor) -
     """A Pipeline that ends with the classifier. The training vectors are freed on return."""
     steps = [_fit_encoder(recipe, data, seed, monitor)]
     vectors, labels = _encode(steps[0], data, monitor)
-    unread = set(data.class_sizes()) - {name for label in labels for name in names_in(label)}
+    used = {name for label in labels for name in names_in(label)}
+    unread = set(data.class_sizes()) - used
+    if unread and len(used) < 2:
+        raise ValueError(
+            "a classifier needs at least two classes, and every training image of these is unreadable "
+            f"or has a vector of zeros: {listed(sorted(unread))}"
+        )
     for name in sorted(unread):
         monitor.warn(f"no training image of class {name} could be used, so it is never predicted")
     if recipe.reduce is not None:

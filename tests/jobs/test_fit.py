@@ -104,3 +104,11 @@ def test_a_picture_without_descriptors_does_not_shift_the_classifier(data, spill
     expected = clone(model[-1]).fit(model[0].transform(others.items), others.labels)
     assert_allclose(model[-1].intercept_, expected.intercept_, atol=1e-2)
     assert list(monitor.warnings) == ["vectors of zeros are not trained on: across/2.png"]
+
+
+def test_classes_without_a_usable_image_are_named_if_only_one_is_left(data):
+    for item, label in zip(data.items, data.labels, strict=True):
+        if label != "upright":
+            os.truncate(item, 0)
+    with pytest.raises(ValueError, match=r"unreadable or has a vector of zeros: across, slanted$"):
+        fit(recipe(), data, 0, Monitor())
