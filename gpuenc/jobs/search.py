@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuenc.io.datasets import Dataset
 from gpuenc.io.manifest import Manifest, file_fingerprint
+from gpuenc.io.text import counted
 from gpuenc.jobs.apply import encode_batches
 from gpuenc.jobs.monitor import Monitor
 from gpuenc.retrieval.collection import Collection
@@ -41,8 +42,9 @@ def search(
     monitor: Monitor,
 ) -> list[Match]:
     """The best matches of each usable query, through the compressed `index` if one is named."""
+    stored = counted(collection.count, "vector")
     if top > collection.count:
-        monitor.warn(f"--top is {top:,}, but there are only {collection.count:,} vectors")
+        monitor.warn(f"--top is {top:,}, but the collection has only {stored}")
     with TemporaryFile() as file:  # a folder of queries may outgrow memory too
         names = _encode(model, queries, collection, file, monitor) if len(queries) else []
         if not names:
@@ -51,7 +53,7 @@ def search(
             with monitor.stage("Preparing the index") as progress:
                 collection.compress(index, progress=progress)
         vectors = np.memmap(file, np.float32, "r", shape=(len(names), collection.width))
-        with monitor.stage(f"Searching {collection.count:,} vectors") as progress:
+        with monitor.stage(f"Searching {stored}") as progress:
             found = collection.search(vectors, top, shortlist=shortlist, progress=progress)
     return [
         Match(name, rank, *match)
