@@ -8,9 +8,12 @@ import numpy as np
 from sklearn.base import clone
 
 from benchmarks.reproduce.store import key_of
-from gpuenc.io.datasets import read_dataset
-from gpuenc.jobs.classes import random_split
+from gpuenc.io.datasets import Dataset, read_dataset
+from gpuenc.jobs.classes import labelled, random_split, training_size
+from gpuenc.jobs.monitor import Monitor
 from gpuenc.recipes.recipe import load_recipe
+
+SPLIT_HELP = "the --train-per-class that `gpuenc evaluate --seed 0` will get; another would draw test images"
 
 
 def leave_one_out(gram: np.ndarray, labels: list[str], C: float) -> float:
@@ -35,22 +38,28 @@ def gram_of(encoder: Any, items: list[Any], known: dict[str, np.ndarray]) -> np.
     return known[key]
 
 
+def training_images(folder: str, split: int, use: int | None) -> Dataset:
+    data = labelled(read_dataset(folder), Monitor())
+    train, _ = random_split(data, training_size(data, split, Monitor()), 0)
+    return random_split(train, use, 0)[0] if use else train
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.validate", description=__doc__)
     parser.add_argument("--data", required=True, help="a folder with one subfolder for each class")
     parser.add_argument("--recipe", required=True)
-    parser.add_argument("--train-per-class", type=int, default=100, help="as for `gpuenc evaluate --seed 0`")
+    parser.add_argument("--split", type=int, required=True, metavar="N", help=SPLIT_HELP)
     parser.add_argument("--use", type=int, metavar="N", help="take only N of each class's training images")
     parser.add_argument("--set", action="append", default=[], help="an override for all variants")
     parser.add_argument("variants", nargs="+", help="each a quoted list of overrides, split at semicolons")
     options = parser.parse_args()
-    train, _ = random_split(read_dataset(options.data), options.train_per_class, 0)
-    if options.use:
-        train, _ = random_split(train, options.use, 0)
+    train = training_images(options.data, options.split, options.use)
     recipes = [
         load_recipe(options.recipe, [*options.set, *filter(None, variant.split(";"))])
         for variant in options.variants
     ]
+    if any(recipe.reduce is not None for recipe in recipes):
+        parser.error("a PCA of the vectors would see each held-out image: add --set reduce=none")
     print("| Settings | Leave-one-out accuracy | Time |\n|---|---|---|")
     known: dict[str, np.ndarray] = {}
     for variant, recipe in zip(options.variants, recipes, strict=True):

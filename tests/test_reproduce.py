@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 from sklearn.base import clone
+from sklearn.linear_model import RidgeClassifier
 from sklearn.metrics import balanced_accuracy_score
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 import gpuenc as ge
 from benchmarks.reproduce import measure
@@ -17,6 +19,7 @@ from benchmarks.reproduce.encode import Described
 from benchmarks.reproduce.plan import Encoding, Method, Normalization, Protocol, Source, Table
 from benchmarks.reproduce.store import key_of
 from benchmarks.reproduce.tables import TABLES
+from benchmarks.validate import leave_one_out, training_images
 from gpuenc.jobs.classes import random_split
 from tests.fixtures.pictures import stripes, write_classes
 
@@ -170,3 +173,22 @@ def test_the_papers_tables_have_valid_distinct_rows_and_a_place_in_the_docs():
                 parts = [row.encoding.source.features, row.encoding.codebook, row.encoding.encoder]
             for part in (*parts, row.classifier):
                 clone(part).check_parameters()
+
+
+def test_settings_are_validated_on_the_first_splits_training_images(data):
+    corpus = Corpus(data / "stripes")
+    trained = {corpus.data.ids[place] for place in corpus.split(3, 0)[0]}
+    assert set(training_images(str(data / "stripes"), 3, None).ids) == trained
+    fewer = training_images(str(data / "stripes"), 3, 2)
+    assert set(fewer.ids) < trained
+    assert set(fewer.class_sizes().values()) == {2}
+    with pytest.raises(ValueError, match="leaves no image to test"):
+        training_images(str(data / "stripes"), 5, None)
+
+
+def test_leave_one_out_matches_refitting(rng):
+    labels = np.repeat(list("abc"), [6, 10, 14])
+    x = rng.normal(size=(30, 8)) + (labels[:, None] == np.array(list("abcaabbc")))
+    ridge = RidgeClassifier(alpha=1 / 20, fit_intercept=False)
+    predicted = cross_val_predict(ridge, np.column_stack([x, np.ones(30)]), labels, cv=LeaveOneOut())
+    assert leave_one_out(x @ x.T, labels, 10) == pytest.approx(balanced_accuracy_score(labels, predicted))
