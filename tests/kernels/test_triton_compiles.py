@@ -26,13 +26,14 @@ def compilers():
     yield processes
     for process in processes.values():
         process.kill()
-        process.communicate()
+        process.wait()
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_every_kernel_compiles_and_fits(compilers, capability):
-    compiled = [json.loads(line) for line in compilers[capability].stdout]
-    assert compilers[capability].wait() == 0
+    output, _ = compilers[capability].communicate(timeout=900)  # the compiler can hang
+    assert compilers[capability].returncode == 0
+    compiled = list(map(json.loads, output.splitlines()))
     assert {kernel["primitive"] for kernel in compiled} == {
         p.name for p in PRIMITIVES if "triton" in p.backends
     }

@@ -22,7 +22,7 @@ from gpuenc.kernels.triton_bodies.product import (
 )
 from gpuenc.kernels.triton_bodies.tiling import power_of_two
 
-MAX_NEIGHBORS = 63  # the selection is unrolled
+MAX_NEIGHBORS = 63  # each costs a pass over every tile
 ROUNDING = tl.constexpr(2e-6)  # of a difference of two products, relative to the squares within them
 TIE = tl.constexpr(1e-5)  # squared distances that are relatively closer may go either way
 PLACES = tl.constexpr(512)  # a key's low bits, which hold a column of the tile or a slot of the best so far
@@ -49,18 +49,25 @@ def nearest(x: Tensor, centers: Tensor, k: int) -> Tensor:
 
 
 @triton.jit
+def _least(earlier: tl.tensor, keys: tl.tensor, count: tl.constexpr) -> tl.tensor:
+    """`earlier`, with the `count` least of it and `keys` in its first slots, in order."""
+    best, slot = earlier, tl.arange(0, earlier.shape[1])[None, :]
+    floor = tl.zeros((earlier.shape[0], 1), earlier.dtype)
+    for rank in range(count):  # unrolled, it can take the compiler minutes
+        floor += tl.minimum(tl.min(keys - floor, 1), tl.min(earlier - floor, 1))[:, None]
+        best = tl.where(slot == rank, floor, best)
+        floor += 1
+    return best
+
+
+@triton.jit
 def _merge(
     best: tl.tensor, chosen: tl.tensor, keys: tl.tensor, first: tl.tensor, count: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The `count` least of the best keys so far and a tile's, in order, with their centres."""
-    slot = tl.arange(0, best.shape[1])[None, :]
-    earlier = best // PLACES * PLACES + slot.to(best.dtype)
-    floor = tl.zeros((best.shape[0], 1), best.dtype)
+    earlier = best // PLACES * PLACES + tl.arange(0, best.shape[1])[None, :].to(best.dtype)
     keys += (tl.arange(0, keys.shape[1])[None, :] + best.shape[1]).to(best.dtype)
-    for rank in tl.static_range(count):
-        floor += tl.minimum(tl.min(keys - floor, 1), tl.min(earlier - floor, 1))[:, None]
-        best = tl.where(slot == rank, floor, best)
-        floor += 1
+    best = _least(earlier, keys, count)
     place = (best % PLACES).to(tl.int32)
     kept = tl.gather(chosen, tl.minimum(place, best.shape[1] - 1), 1)
     return best, tl.where(place < best.shape[1], kept, first + place - best.shape[1])
@@ -135,7 +142,7 @@ def _settle(
     while tl.min(waiting) < ROWS:
         row = start + tl.min(waiting)
         waiting = tl.where(start + rank == row, ROWS, waiting)
-        best, chosen = tl.full((1, SLOTS), 2**62, tl.uint64), tl.zeros((1, SLOTS), tl.int32)
+        best = tl.full((1, SLOTS), 2**63 - 1, tl.uint64)  # here a key has room for its centre
         for first in range(0, K, COLUMNS):
             columns = first + tl.arange(0, COLUMNS)
             others = centers + tl.minimum(columns, K - 1).to(tl.int64)[:, None] * D
@@ -144,6 +151,6 @@ def _settle(
                 differences = centred(others, x + row * D, None, d, D, 32)
                 squares += differences * differences
             bits = tl.where(columns < K, tl.sum(squares, 1), float("inf")).to(tl.uint32, bitcast=True)
-            best, chosen = _merge(best, chosen, bits.to(tl.uint64)[None, :] * PLACES, first, k)
+            best = _least(best, (bits.to(tl.uint64) << 32 | columns.to(tl.uint64))[None, :], k)
         slot = tl.arange(0, SLOTS)[None, :]
-        tl.store(indices + row * k + slot, chosen, slot < k)
+        tl.store(indices + row * k + slot, best.to(tl.uint32), slot < k)
