@@ -55,12 +55,11 @@ class Case:
     def contenders(self, device: str) -> Mapping[str, Contender]:
         if device == "cpu":
             return self.cpu
-        ours = self.cuda[OURS]
-        return {OURS: ours, f"{OURS}, torch bodies": partial(_without_triton, ours), **self.cuda}
+        return {OURS: self.cuda[OURS], f"{OURS}, Triton": partial(_on_triton, self.cuda[OURS]), **self.cuda}
 
 
-def _without_triton(contender: Contender, data: Any, device: str) -> Job:
-    os.environ["GPUENC_BACKEND"] = "torch"  # a contender has a process of its own
+def _on_triton(contender: Contender, data: Any, device: str) -> Job:
+    os.environ["GPUENC_BACKEND"] = "triton"  # a contender has a process of its own
     return contender(data, device)
 
 

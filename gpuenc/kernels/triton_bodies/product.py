@@ -42,9 +42,10 @@ class Table(NamedTuple):
         return table
 
 
-def tiling_for(columns: int, features: int, device: torch.device) -> Tiling:
+def tiling_for(columns: int, features: int | None, device: torch.device) -> Tiling:
+    """`features` is the number that the kernel offers to `hold`, if it holds any."""
     roomy = shared_memory(device) > 200_000
-    if features > MAX_HELD.value:
+    if features is None or features > MAX_HELD.value:
         return Tiling(64, power_of_two(columns, 32, 256 if roomy else 128), 4, 3)
     return Tiling(128, power_of_two(columns, 32, 64), 8, 2) if roomy else Tiling(64, 32, 4, 2)
 
@@ -172,7 +173,7 @@ def products(
     """A tile of features times a table's columns."""
     sums = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     table = parts + columns[None, :].to(tl.int64) * (2 * F)
-    if F <= MAX_HELD:
+    if len(held) > 0:
         for run in tl.static_range(len(held)):
             sums = _add_run(table, *held[run], sums, F)
     else:
