@@ -168,8 +168,8 @@ def test_the_papers_tables_have_valid_distinct_rows_and_a_place_in_the_docs():
             table.methods
         )
         for row in table.methods:
-            parts = [row.encoding] if row.encoding else []
-            if isinstance(row.encoding, Encoding):
+            parts = []
+            if row.encoding:
                 parts = [row.encoding.source.features, row.encoding.codebook, row.encoding.encoder]
             for part in (*parts, row.classifier):
                 clone(part).check_parameters()

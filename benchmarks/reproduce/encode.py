@@ -19,16 +19,6 @@ KEPT_VALUES = 2**29  # 2 GiB of descriptors; any more are computed again for eac
 SEED = 0
 
 
-def encode_alone(
-    encoder: ge.ImageEncoder, items: Sequence[Any], train: list[int]
-) -> tuple[np.ndarray, float]:
-    """`Described.encode` for a whole pipeline, fitted as on the first split of `gpuenc evaluate`."""
-    encoder = clone(encoder).set_params(random_state=SEED, device="cpu")
-    encoder.fit([items[place] for place in train]).transform(items[:1])
-    started = process_time()
-    return encoder.transform(items), process_time() - started
-
-
 class Described:
     """The descriptors of all pictures. Whatever is fitted sees those at the places `train` alone."""
 

@@ -14,7 +14,7 @@ from sklearn.metrics import recall_score
 import gpuenc as ge
 from benchmarks.reproduce.condense import coordinates, normalized_gram
 from benchmarks.reproduce.corpus import Corpus
-from benchmarks.reproduce.encode import Described, encode_alone
+from benchmarks.reproduce.encode import Described
 from benchmarks.reproduce.plan import Method, Protocol, Table
 from benchmarks.reproduce.store import Record, Store, key_of
 
@@ -108,8 +108,6 @@ class Bench:
         train, others = corpus.split(cell.codebook_per_class, 0)
 
         def encode() -> tuple[np.ndarray, float]:
-            if isinstance(encoding, ge.ImageEncoder):
-                return encode_alone(encoding, corpus.data.items, train)
             key = self._key(cell, encoding.source)
             described = self._described.get(
                 key, lambda: Described(encoding.source, corpus.data.items, train, others)

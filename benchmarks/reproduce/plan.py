@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpuenc import ImageEncoder
-
 
 @dataclass(frozen=True)
 class Source:
@@ -37,10 +35,10 @@ class Normalization:
 
 @dataclass(frozen=True)
 class Method:
-    """A table's row. An `ImageEncoder` shares nothing, and None stands for a data set's finished vectors."""
+    """A table's row. An `encoding` of None stands for a data set's finished vectors."""
 
     title: str
-    encoding: Encoding | ImageEncoder | None
+    encoding: Encoding | None
     classifier: Any
     normalization: Normalization | None = None
     reduce: int | None = None

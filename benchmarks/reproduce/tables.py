@@ -8,7 +8,6 @@ from sklearn.base import clone
 
 import gpuenc as ge
 from benchmarks.reproduce.plan import Encoding, Method, Normalization, Protocol, Source, Table
-from gpuenc.recipes.recipe import load_recipe
 
 SCENES = Protocol("Scene-15", "scene15", 100)
 CALTECH = Protocol("Caltech-101", "caltech101", 30)
@@ -91,11 +90,6 @@ def dictionary_pairs(encoding: Encoding | None, lam: float, reduce: int | None, 
         yield Method("Linear SVM", encoding, SVM, reduce=reduce)
 
 
-def best() -> Iterator[Method]:
-    recipe = load_recipe("best")
-    yield Method("`best`", recipe.encoder, recipe.classifier, published="Caltech-101: 78.68")
-
-
 def _at(protocol: Protocol, *sizes: int) -> list[Protocol]:
     return [Protocol(f"{protocol.title}, {size}", protocol.data, size) for size in sizes]
 
@@ -110,5 +104,4 @@ TABLES = (
     Table("coding", [*_at(CALTECH, 15, 30), *_at(SCENES, 30, 60, 100)], [*coding()]),
     Table("pairs-faces", [FACES], [*dictionary_pairs(None, 3e-3, None, "97.5")], classifier_times=True),
     Table("pairs-caltech", [CALTECH], [*dictionary_pairs(_CODES, 1e-4, 3000, "73.9")], classifier_times=True),
-    Table("best", [SCENES, CALTECH], [*best()]),
 )
