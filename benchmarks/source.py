@@ -128,7 +128,7 @@ def _jpeg_crops() -> Iterator[bytes]:
         size = generator.choice(CROP_SIZES)
         corner = generator.integers(photograph.size - size + 1)
         # Dull areas would give many zeroed descriptors, which are cheap to encode.
-        crop = ImageOps.equalize(photograph.crop((*corner, *(corner + size))))
+        crop = ImageOps.equalize(photograph.crop(np.r_[corner, corner + size].tolist()))
         turn, file = Image.Transpose(int(generator.integers(len(Image.Transpose)))), BytesIO()
         crop.transpose(turn).save(file, "JPEG", quality=90)
         yield file.getvalue()

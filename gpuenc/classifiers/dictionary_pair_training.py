@@ -15,6 +15,7 @@ from torch.linalg import vecdot
 from gpuenc.arrays import send
 from gpuenc.chunks import budget, chunks
 from gpuenc.kernels.layout import starts_of
+from gpuenc.linear_systems import solve
 from gpuenc.normalize import reciprocal, unit_rows
 from gpuenc.products import product
 
@@ -142,7 +143,7 @@ def _alternate(
     tau, lam, _, mu = penalties
     size = grams.shape[1]
     # By Woodbury's identity, the best projection for codes A is A @ woodbury @ X_k M⁻¹.
-    woodbury = tau * torch.linalg.inv(_shifted((tau - lam) * leverages, 1))
+    woodbury = solve(_shifted((tau - lam) * leverages, 1), _shifted(torch.zeros_like(leverages), tau))
     smoother = woodbury @ leverages
     # The Fisher term is a ridge: mu n_k / N on the code of a class's mean, and 2 mu on the others.
     ridges = torch.full_like(grams[:, :1], 2 * mu)
@@ -155,8 +156,8 @@ def _alternate(
     atom_gram, projected, objectives = overlaps @ mixes.mT, torch.zeros_like(start), []
     for _ in range(rounds):
         target = overlaps + tau * projected
-        mean_code = _solve(_shifted(atom_gram, tau + ridges[:, 0, :1]), target[..., :1])
-        codes = torch.cat([mean_code, _solve(_shifted(atom_gram, tau + 2 * mu), target[..., 1:])], dim=2)
+        mean_code = solve(_shifted(atom_gram, tau + ridges[:, 0, :1]), target[..., :1])
+        codes = torch.cat([mean_code, solve(_shifted(atom_gram, tau + 2 * mu), target[..., 1:])], dim=2)
         projected, code_gram = codes @ smoother, codes @ codes.mT
         _sweep(atoms, torch.cat([codes, codes @ grams], dim=2), code_gram)
         atom_gram = overlaps @ mixes.mT
@@ -183,8 +184,3 @@ def _shifted(matrices: Tensor, amount: Tensor | float) -> Tensor:
     result = matrices.clone()
     result.diagonal(dim1=1, dim2=2).add_(amount)
     return result
-
-
-def _solve(matrices: Tensor, targets: Tensor) -> Tensor:
-    """The matrices are positive definite, so no check needs to wait for a GPU."""
-    return torch.linalg.solve_ex(matrices, targets).result

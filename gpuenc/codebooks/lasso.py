@@ -16,6 +16,7 @@ from gpuenc.descriptors import Descriptors
 from gpuenc.kernels import pieces
 from gpuenc.kernels.gradients import Gradient
 from gpuenc.kernels.layout import Segments
+from gpuenc.linear_systems import solve
 from gpuenc.operators import Operator
 
 GROUPS = 4  # of rows that take turns; more would hardly converge faster
@@ -102,7 +103,7 @@ def lasso(x: Tensor, atoms: Tensor, alpha: float) -> Codes:
     for rows in chunks(len(x), width * max(width, x.shape[1]), x.device):
         chosen = atoms[codes.words[rows]] * signs[rows].abs()
         system = chosen @ chosen.mT + torch.diag_embed(1 - signs[rows, :, 0].abs())
-        parts.append(torch.linalg.solve(system, chosen @ x[rows, :, None].double() - alpha * signs[rows]))
+        parts.append(solve(system, chosen @ x[rows, :, None].double() - alpha * signs[rows]))
     return Codes(codes.words, torch.cat(parts)[..., 0].to(x.dtype))
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from gpuenc.arrays import send
 from gpuenc.chunks import budget, chunks
+from gpuenc.linear_systems import solve
 
 MIN_VARIANCE = 1e-6  # of a tangent direction, relative to the neighbourhood's; less is rounding
 FIT_RIDGE = 1e-9  # makes a fit with too few distinct neighbours the one of least norm
@@ -59,7 +60,7 @@ def hessian_blocks(x: Tensor, members: Tensor, dimensions: int, scaled: bool) ->
 
         design = torch.cat([u[..., r] * u[..., s] * factors, u], dim=2)
         ridge = FIT_RIDGE * torch.minimum(radii**2, radii**4) * torch.eye(design.shape[2], device=x.device)
-        fit = torch.linalg.solve_ex(design.mT @ design + ridge, design.mT).result[:, : len(r)]
+        fit = solve(design.mT @ design + ridge, design.mT)[:, : len(r)]
         fit = torch.cat([-fit.sum(dim=2, keepdim=True), fit], dim=2)
         traces = fit.square().sum(dim=(1, 2), keepdim=True)
         blocks[rows] = fit.mT @ fit / (traces.masked_fill(traces == 0, 1) if scaled else 1)

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gpuenc.chunks import add_rows, chunks
+from gpuenc.linear_systems import solve
 
 ROUNDING = 1e-13  # of a correlation, relative to the sizes of its terms
 MIN_PIVOT = 1e-12  # relative; a dependent atom then causes a long step, which pushes another out
@@ -36,7 +37,7 @@ def lasso(
 
 @torch.no_grad()
 def lasso_by(
-    subtract_pull: Callable[..., None], solve: Callable[..., tuple[Tensor, Tensor, Tensor]], *arguments: Any
+    subtract_pull: Callable[..., None], improve: Callable[..., tuple[Tensor, Tensor, Tensor]], *arguments: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`lasso` in chunks of rows, by these functions in place of `_subtract_pull` and `feature_sign`."""
     x, atoms, alpha, rows, words, values, ridge, *links = arguments
@@ -46,7 +47,7 @@ def lasso_by(
         start, ridges = (words[own].long(), values[own].double()), ridge[own, None].double()
         targets = (x[own].double() @ B.T).scatter_add_(1, start[0], ridges * start[1])
         subtract_pull(targets, own, words, values, *links)
-        parts.append(solve(targets, B, alpha, ridges, *start))
+        parts.append(improve(targets, B, alpha, ridges, *start))
 
     width = max([1, *(part[0].shape[1] for part in parts)])
     found = words.new_zeros(len(rows), width), x.new_zeros(len(rows), width), x.new_zeros(len(rows), 1)
@@ -147,4 +148,4 @@ def _newton_step(chosen: Tensor, ridge: Tensor, slopes: Tensor) -> Tensor:
     system = chosen @ chosen.mT
     diagonal = system.diagonal(dim1=1, dim2=2)
     diagonal += ridge + MIN_PIVOT * diagonal + (diagonal + ridge == 0)
-    return torch.linalg.solve_ex(system, slopes[..., None]).result[..., 0]
+    return solve(system, slopes[..., None])[..., 0]

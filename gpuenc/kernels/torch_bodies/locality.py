@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from gpuenc.chunks import chunks
+from gpuenc.linear_systems import solve
 
 
 def solve_locally(x: Tensor, atoms: Tensor, words: Tensor, free: Tensor, ridge: float) -> Tensor:
@@ -19,5 +20,5 @@ def solve_locally(x: Tensor, atoms: Tensor, words: Tensor, free: Tensor, ridge: 
         trace = products.diagonal(dim1=1, dim2=2).sum(dim=1)[:, None, None]
         system = products / trace.masked_fill(trace == 0, 1) + ridge * identity
         system = torch.where(free[rows, None], system, identity)
-        solutions[rows] = torch.linalg.solve_ex(system, z.new_ones(len(z), k, 1)).result[..., 0]
+        solutions[rows] = solve(system, z.new_ones(len(z), k, 1))[..., 0]
     return solutions
