@@ -6,16 +6,19 @@ the two files together without a pass over gigabytes of vectors.
 
 import json
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from gpuenc.io.atomic import replacing
 from gpuenc.io.matrix import as_stored, ids_json, seal, write_header
 from gpuenc.io.sharded_rows import ShardedRows, read_shards
+
+CACHED_BYTES = 2**28  # fresh pages for a whole large file can take a sixth of the time to encode it
 
 
 def vector_files(path: str | os.PathLike[str]) -> tuple[Path, Path]:
@@ -43,7 +46,7 @@ def write_vectors(
                 raise ValueError(f"expected vectors of shape {(len(batch_ids), width)}, not {vectors.shape}")
             ids += batch_ids
             writing.result()
-            writing = writer.submit(array_file.write, as_stored(batch_ids, vectors, dtype).data)
+            writing = writer.submit(_append, array_file, as_stored(batch_ids, vectors, dtype))
         writing.result()
         if not ids:
             raise ValueError(f"there are no vectors to write to {path}")
@@ -51,6 +54,13 @@ def write_vectors(
         write_header(array_file, (len(ids), width), dtype)
         ids_file.write(ids_json(ids))
     return len(ids), width
+
+
+def _append(file: BinaryIO, rows: np.ndarray) -> None:
+    """Past its first part, a file goes to disk as it grows, and its pages of cache serve again."""
+    file.write(rows.data)
+    if file.tell() > CACHED_BYTES and sys.platform == "linux":
+        os.posix_fadvise(file.fileno(), CACHED_BYTES, 0, os.POSIX_FADV_DONTNEED)
 
 
 def read_vectors(path: str | os.PathLike[str]) -> tuple[list[str], np.ndarray | ShardedRows]:

@@ -57,3 +57,10 @@ def test_a_failed_write_keeps_the_good_pair(path, batches, message):
     with pytest.raises(ValueError, match=message):
         write_vectors(path, batches)
     assert {file: file.read_bytes() for file in path.parent.iterdir()} == before
+
+
+def test_a_file_that_outgrows_its_share_of_the_cache_is_whole(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr("gpuenc.io.vectors.CACHED_BYTES", 4096)
+    rows = rng.random((40, 5001), np.float32)
+    write_vectors(tmp_path / "v.npy", (([str(i)], rows[i : i + 1]) for i in range(40)))
+    np.testing.assert_array_equal(np.load(tmp_path / "v.npy"), rows)
