@@ -63,4 +63,4 @@ def test_a_file_that_outgrows_its_share_of_the_cache_is_whole(tmp_path, rng, mon
     monkeypatch.setattr("gpuenc.io.vectors.CACHED_BYTES", 4096)
     rows = rng.random((40, 5001), np.float32)
     write_vectors(tmp_path / "v.npy", (([str(i)], rows[i : i + 1]) for i in range(40)))
-    np.testing.assert_array_equal(np.load(tmp_path / "v.npy"), rows)
+    assert_array_equal(np.load(tmp_path / "v.npy"), rows)
