@@ -1,5 +1,7 @@
 """Batches of linear systems."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -7,8 +9,8 @@ from torch import Tensor
 MAX_BATCHED = 128
 
 
-def solve(matrices: Tensor, targets: Tensor) -> Tensor:
-    """(B, n, n)⁻¹ (B, n, m). The matrices must be regular, so no check needs to wait for a GPU."""
+def solve(matrices: Tensor, targets: Tensor, *, check: bool = False) -> Tensor:
+    """(B, n, n)⁻¹ (B, n, m). With `check`, which waits for a GPU, a singular matrix is an error."""
     if matrices.is_cpu and matrices.shape[1] > MAX_BATCHED and len(matrices) > 1:
-        return torch.cat(list(map(solve, matrices.split(1), targets.split(1))))
-    return torch.linalg.solve_ex(matrices, targets).result
+        return torch.cat(list(map(partial(solve, check=check), matrices.split(1), targets.split(1))))
+    return torch.linalg.solve_ex(matrices, targets, check_errors=check).result

@@ -31,6 +31,13 @@ def test_solve(rng, device, count, size):
     np.testing.assert_allclose(matrices @ found.cpu().numpy(), targets, atol=1e-8)
 
 
+@pytest.mark.parametrize("size", [5, 200])
+def test_a_check_refuses_a_singular_matrix(size):
+    matrices = torch.stack([torch.eye(size), torch.zeros(size, size)])
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        solve(matrices, torch.ones(2, size, 1), check=True)
+
+
 def test_large_systems_after_the_number_of_threads_was_set():
     """In a process of its own, since the setting lasts, and the fault can be a hang."""
     finished = subprocess.run([sys.executable, "-c", AFTER_SETTING_THREADS], capture_output=True, timeout=300)

@@ -143,7 +143,8 @@ def _alternate(
     tau, lam, _, mu = penalties
     size = grams.shape[1]
     # By Woodbury's identity, the best projection for codes A is A @ woodbury @ X_k M⁻¹.
-    woodbury = solve(_shifted((tau - lam) * leverages, 1), _shifted(torch.zeros_like(leverages), tau))
+    identities = _shifted(torch.zeros_like(leverages), 1)
+    woodbury = tau * solve(_shifted((tau - lam) * leverages, 1), identities, check=True)
     smoother = woodbury @ leverages
     # The Fisher term is a ridge: mu n_k / N on the code of a class's mean, and 2 mu on the others.
     ridges = torch.full_like(grams[:, :1], 2 * mu)

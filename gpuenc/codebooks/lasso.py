@@ -103,7 +103,7 @@ def lasso(x: Tensor, atoms: Tensor, alpha: float) -> Codes:
     for rows in chunks(len(x), width * max(width, x.shape[1]), x.device):
         chosen = atoms[codes.words[rows]] * signs[rows].abs()
         system = chosen @ chosen.mT + torch.diag_embed(1 - signs[rows, :, 0].abs())
-        parts.append(solve(system, chosen @ x[rows, :, None].double() - alpha * signs[rows]))
+        parts.append(solve(system, chosen @ x[rows, :, None].double() - alpha * signs[rows], check=True))
     return Codes(codes.words, torch.cat(parts)[..., 0].to(x.dtype))
 
 

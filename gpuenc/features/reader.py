@@ -59,6 +59,7 @@ def read_ahead(
             yield task
 
     # Another thread would not wait for the caller's CUDA stream, which may still be writing the values.
+    # A lone item is not worth starting one.
     here = len(items) == 1 or _on_a_gpu(items)
     results = (read(task) for task in tasks()) if here else mapper(read, tasks(), workers)
     with closing(results):
