@@ -18,6 +18,14 @@ def signed_power(values: Tensor, power: float) -> Tensor:
     return magnitudes.copysign_(values)
 
 
+def power_up_to_scale(blocks: Tensor, power: float, dim: int | tuple[int, ...] = -1) -> Tensor:
+    """sign(v) |v|^power, with each slice along `dim` scaled so that it cannot overflow."""
+    if power > 1:
+        largest = blocks.abs().amax(dim, keepdim=True)
+        blocks = blocks / largest.masked_fill(largest == 0, 1)
+    return signed_power(blocks, float(min(power, 1e30)))  # a higher one changes nothing, and outgrows float32
+
+
 def unit_blocks(blocks: Tensor) -> Tensor:
     """(B, blocks, F) to (B, blocks × F): each block is scaled to unit length, and then each vector."""
     lengths = torch.linalg.vector_norm(blocks, dim=2, keepdim=True)

@@ -11,9 +11,8 @@ from gpuenc.codebooks.mixture import GaussianMixture, Mixture
 from gpuenc.descriptors import Descriptors
 from gpuenc.encoders import foreign
 from gpuenc.encoders.base import Encoder
-from gpuenc.encoders.power import power_up_to_scale
 from gpuenc.encoders.regions import Pyramid, Regions
-from gpuenc.normalize import reciprocal, scaled, signed_power, unit_blocks
+from gpuenc.normalize import power_up_to_scale, reciprocal, scaled, signed_power, unit_blocks
 from gpuenc.parameters import check_choice, check_flags, check_number
 
 LAYOUTS = ("vlfeat", "scikit-image")
@@ -38,8 +37,10 @@ def fisher_vector(
     if scikit_image:
         per_weight = torch.stack([per_weight[0], -per_weight[1]])
 
-    factors = (per_row[..., None] * per_weight)[..., None]
-    blocks = scaled(regions.merge(moments.deviations), factors).flatten(2)
+    deviations, factors = moments.deviations.flatten(1, 2), per_row * per_weight.flatten()
+    if improved and not (weight_block or scikit_image):
+        return regions.unit_vectors(deviations, factors, power, per_block=False)
+    blocks = scaled(regions.merge(deviations), factors[..., None]).flatten(2)
     if weight_block or scikit_image:
         surplus = (regions.merge(moments.mass) * per_row - mixture.weights) * (per_row > 0) * per_weight[0]
         blocks = torch.cat([surplus, blocks] if scikit_image else [blocks, surplus], dim=2)

@@ -9,9 +9,8 @@ from gpuenc.arrays import Device
 from gpuenc.descriptors import Descriptors, as_descriptors
 from gpuenc.encoders.base import Encoder
 from gpuenc.encoders.fisher import FisherVector
-from gpuenc.encoders.power import power_up_to_scale
 from gpuenc.encoders.scales import ScaleEncoder, at_scale, distinct_scales
-from gpuenc.normalize import unit_rows
+from gpuenc.normalize import power_up_to_scale, unit_rows
 from gpuenc.parameters import check_number
 from gpuenc.sampling import draw_seed
 

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.nn.functional import embedding_bag
 
+from gpuenc import kernels
 from gpuenc.arrays import send
 from gpuenc.descriptors import Descriptors
 from gpuenc.kernels.layout import Segments
+from gpuenc.kernels.torch_bodies.regions import merge
 from gpuenc.operators import guard
 
 Pyramid: TypeAlias = Sequence[Sequence[int]] | None
@@ -83,17 +84,15 @@ class Regions:
 
     def merge(self, cells: Tensor, mode: str = "sum") -> Tensor:
         """(B × cells, ...) to (B, regions, ...), by "sum" or "max"."""
-        images, shape = len(cells) // self.cells, cells.shape[1:]
-        if self.count > 1 and images > 0:
-            firsts = torch.arange(images, device=cells.device)[:, None] * self.cells
-            members, sizes = (
-                firsts + send(self._members, cells.device),
-                send(self._sizes, cells.device).repeat(images),
-            )
-            cells = embedding_bag(
-                members.flatten(), cells.reshape(len(cells), -1), sizes.cumsum(0) - sizes, mode=mode
-            )
-        return cells.reshape(images, self.count, *shape)
+        return merge(self._by_image(cells), self._members, self._sizes, mode)
+
+    def unit_vectors(self, cells: Tensor, factors: Tensor | None, power: float, per_block: bool) -> Tensor:
+        """`kernels.unit_regions` of (B × cells, G, D) sums, which it may overwrite."""
+        layout = self._members, self._sizes
+        return kernels.unit_regions(self._by_image(cells), *layout, factors, power, per_block)
+
+    def _by_image(self, cells: Tensor) -> Tensor:
+        return cells.reshape(len(cells) // self.cells, self.cells, *cells.shape[1:])
 
 
 _cached = lru_cache(maxsize=16)(Regions)

@@ -9,10 +9,9 @@ from gpuenc.arrays import Device
 from gpuenc.codebooks.kmeans import KMeans
 from gpuenc.descriptors import Descriptors
 from gpuenc.encoders import foreign
-from gpuenc.encoders.power import power_up_to_scale
 from gpuenc.encoders.regions import Pyramid, Regions
 from gpuenc.encoders.words import WordEncoder, check_assignment, soft_sums
-from gpuenc.normalize import reciprocal, scaled, unit_blocks, unit_rows
+from gpuenc.normalize import reciprocal, unit_rows
 from gpuenc.parameters import check_flags, check_number
 
 ASSIGNMENTS = ("hard", "soft", "cosine")
@@ -43,15 +42,9 @@ def vlad(
 def normalized(
     mass: Tensor, residuals: Tensor, regions: Regions, by_mass: bool, power: float, per_block: bool
 ) -> Tensor:
-    """Vectors from each cell's (K,) masses and (K, D) sums of residuals."""
-    blocks = regions.merge(residuals)
-    shape = *blocks.shape[:2], residuals.shape[1] * residuals.shape[2]
-    if by_mass:
-        blocks = scaled(blocks, reciprocal(regions.merge(mass))[..., None])
-    blocks = power_up_to_scale(blocks, power, 3 if per_block else (2, 3))
-    if per_block:
-        blocks = unit_blocks(blocks.flatten(0, 1))
-    return unit_blocks(blocks.reshape(shape))
+    """Vectors from each cell's (K,) masses and (K, D) sums of residuals, which may be overwritten."""
+    factors = reciprocal(regions.merge(mass)) if by_mass else None
+    return regions.unit_vectors(residuals, factors, power, per_block)
 
 
 def check_normalization(by_mass: bool, power: float, per_block: bool) -> None:

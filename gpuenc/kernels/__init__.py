@@ -15,6 +15,7 @@ from gpuenc.kernels.torch_bodies import (
     moments,
     neighbors,
     projection,
+    regions,
     residuals,
     sift,
     subset,
@@ -22,10 +23,12 @@ from gpuenc.kernels.torch_bodies import (
 from gpuenc.kernels.torch_bodies import lasso as _lasso
 
 orientation_cells = Primitive(sift.orientation_cells, "numba", "triton", constant=[1])
-project = Primitive(projection.project, "numba", "triton", pieces=pieces.by_rows)
-nearest = Primitive(neighbors.nearest, "numba", on_request=["triton"])
-sum_residuals = Primitive(residuals.sum_residuals, "numba", "triton", pieces=pieces.sum_residuals)
-sum_clusters = Primitive(clusters.sum_clusters, "numba", constant=[1, 2])
+project = Primitive(projection.project, "numba", "triton", pieces=pieces.by_rows, float64_in=["numba"])
+nearest = Primitive(neighbors.nearest, "numba", on_request=["triton"], float64_in=["numba"])
+sum_residuals = Primitive(
+    residuals.sum_residuals, "numba", "triton", pieces=pieces.sum_residuals, float64_in=["numba"]
+)
+sum_clusters = Primitive(clusters.sum_clusters, "numba", constant=[1, 2], float64_in=["numba"])
 mixture_moments = Primitive(
     moments.mixture_moments,
     "numba",
@@ -33,10 +36,12 @@ mixture_moments = Primitive(
     pieces=pieces.mixture_moments,
     constant=[2],
     backward_in=["numba"],
+    float64_in=["numba"],
 )
 mixture_densities = Primitive(moments.mixture_densities, pieces=pieces.by_rows)
-likeliest = Primitive(components.likeliest, "numba")
+likeliest = Primitive(components.likeliest, "numba", float64_in=["numba"])
 smooth = Primitive(sift.smooth)
+unit_regions = Primitive(regions.unit_regions, "numba", float64_in=["numba"], traced=True)
 densest_subset = Primitive(subset.densest_subset, "numba", "triton")
 solve_locally = Primitive(locality.solve_locally, "numba", "triton", pieces=pieces.solve_locally)
 additive_gram = Primitive(gram.additive_gram, "numba", "triton", pieces=pieces.additive_gram)

@@ -44,8 +44,8 @@ _FORMS = {
 def use_backend(name: str) -> Iterator[None]:
     """Run every primitive on "torch", "numba" or "triton" within the block, whatever GPUENC_BACKEND says.
 
-    A back end that cannot run on this machine is an error. The torch body still serves float64, most
-    backward passes, and any primitive that lacks the body asked for.
+    A back end that cannot run on this machine is an error. The torch body still serves most
+    backward passes, and any primitive that lacks the body asked for, or lacks it in float64.
     """
     check_choice("the back end", name, BACKENDS)
     devices = [torch.device("cpu"), *(torch.device("cuda", i) for i in range(torch.cuda.device_count()))]
@@ -66,13 +66,15 @@ def describe(device: torch.device) -> dict[str, str]:
 class Primitive(Generic[P, R]):
     """A torch body, which defines the result, with the back ends that have another.
 
-    `defaults` are those measured to be faster on their device; the rest run only `on_request`.
+    `defaults` are those measured to be faster on their device; the rest run only `on_request`. Only those in
+    `float64_in` take that type.
     Another body has the same module name, function name and signature, in `<backend>_bodies`. It is
     imported on first use. The first argument is the tensor whose device and type decide.
 
     It is also the operator `torch.ops.gpuenc.<name>`, with the function of that name in `shapes.py`.
     Its backward pass takes the torch body in `pieces`, and leaves out the results that are `constant`.
     A back end in `backward_in` has its own: `<name>_gradients` in `<module>_gradients.py`.
+    One that is `traced` has no operator: autograd and the compiler see its torch body, which they can fuse.
     """
 
     def __init__(
@@ -83,21 +85,25 @@ class Primitive(Generic[P, R]):
         pieces: Callable[..., Iterable[Piece]] = whole,
         constant: Sequence[int] = (),
         backward_in: Sequence[str] = (),
+        float64_in: Sequence[str] = (),
+        traced: bool = False,
     ) -> None:
         self.name, self.__doc__ = torch_body.__name__, torch_body.__doc__
         self.module = torch_body.__module__.rpartition(".")[2]
         self.defaults = (*defaults, "torch")
         self.backends = (*self.defaults, *on_request)
-        best_body: Callable[..., R] = wraps(torch_body)(partial(self._run))
-        self.operator = Operator(best_body, lambda *args: getattr(shapes, self.name)(*args), _FORMS)
-        self.backward_in = backward_in
-        Gradient(self.operator, torch_body, pieces, constant, self._backward_body)
+        self.torch_body, self.backward_in, self.traced = torch_body, backward_in, traced
+        self.float64_in = float64_in
+        if not traced:
+            best_body: Callable[..., R] = wraps(torch_body)(partial(self._run))
+            self.operator = Operator(best_body, lambda *args: getattr(shapes, self.name)(*args), _FORMS)
+            Gradient(self.operator, torch_body, pieces, constant, self._backward_body)
         PRIMITIVES.append(self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         tensors = (argument for argument in (*args, *kwargs.values()) if isinstance(argument, Tensor))
         if is_compiling() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-            return self.operator.dispatch(*args, **kwargs)
+            return (self.torch_body if self.traced else self.operator.dispatch)(*args, **kwargs)
         return self._run(*args, **kwargs)
 
     def _run(self, *args: Any, **kwargs: Any) -> R:
@@ -109,14 +115,15 @@ class Primitive(Generic[P, R]):
         return self.body(backend)(*args, **kwargs)
 
     def _backward_body(self, data: Tensor) -> Callable[..., dict[str, Tensor]] | None:
-        if not self.backward_in or (backend := self._backend_for(data)) not in self.backward_in:
+        if data.dtype == torch.float64 or (backend := self._backend_for(data)) not in self.backward_in:
             return None
         module = import_module(f"gpuenc.kernels.{backend}_bodies.{self.module}_gradients")
         return getattr(module, f"{self.name}_gradients")
 
     def _backend_for(self, data: Tensor) -> str:
         backend = self.backend_on(data.device)
-        return "torch" if data.dtype == torch.float64 or data.numel() == 0 else backend
+        takes_type = data.dtype != torch.float64 or backend in self.float64_in
+        return backend if takes_type and data.numel() else "torch"
 
     def backend_on(self, device: torch.device) -> str:
         backend = _requested.get() or os.environ.get("GPUENC_BACKEND")

@@ -26,7 +26,8 @@ class Body:
         self.ran.clear()
         with ge.use_backend(self.backend):
             result = primitive(*arguments)
-        expected = self.backend if self.backend in primitive.backends else "torch"
+        offered = primitive.float64_in if arguments[0].dtype == torch.float64 else primitive.backends
+        expected = self.backend if self.backend in offered else "torch"
         assert self.ran == [f"gpuenc.kernels.{expected}_bodies.{primitive.module}"]
         return result.cpu().numpy() if torch.is_tensor(result) else [part.cpu().numpy() for part in result]
 

@@ -70,6 +70,15 @@ class TestMixtureMoments:
         lengths = [1, 1100] if body.interpreted else [0, 2500, 1, 1024, 3475]
         check_moments(body, draw(rng, mixture, sum(lengths)), lengths, mixture)
 
+    def test_rows_that_all_components_share_between_rows_that_few_do(self, body, rng):
+        skip_slow_interpretation(body, 101, 82)
+        mixture = weights, means, variances = random_mixture(rng, 101, 82, spread=0.3)
+        x = draw(rng, mixture, 800)
+        x[150:400] *= 30
+        assert (references.moments(x[:1], *mixture)[0] > 0).mean() > 0.9
+        assert (references.moments(x[150:151], *mixture)[0] > 0).mean() < 0.1
+        check_moments(body, x, [487, 313], (weights, means, variances))
+
     def test_far_from_the_origin(self, body, rng, hard_mixture):
         weights, means, variances = hard_mixture
         mixture = weights, means + np.float32(1e4), variances

@@ -55,12 +55,13 @@ def inputs_of(arguments):
     return [part for part in arguments if torch.is_tensor(part) and part.requires_grad]
 
 
-EVERY = pytest.mark.parametrize("primitive", PRIMITIVES, ids=lambda primitive: primitive.name)
+OPERATORS = [primitive for primitive in PRIMITIVES if not primitive.traced]
+EVERY = pytest.mark.parametrize("primitive", OPERATORS, ids=lambda primitive: primitive.name)
 DIFFERENTIABLE = pytest.mark.parametrize(
     "primitive",
     [
         primitive
-        for primitive in PRIMITIVES
+        for primitive in OPERATORS
         if primitive.name
         not in ("nearest", "nearest_within", "likeliest", "densest_subset", "lasso", "hessian_blocks")
     ],

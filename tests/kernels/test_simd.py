@@ -8,7 +8,18 @@ import numba
 import numpy as np
 
 from gpuenc.kernels.numba_bodies.runtime import helper
-from gpuenc.kernels.numba_bodies.simd import LANES, load, places_of_bits, store, totals, vector_of
+from gpuenc.kernels.numba_bodies.simd import (
+    LANES,
+    STEP,
+    load,
+    load_part,
+    places_of_bits,
+    store,
+    store_part,
+    totals,
+    transpose_tile,
+    vector_of,
+)
 
 
 @helper
@@ -37,7 +48,24 @@ def test_totals():
     np.testing.assert_array_equal(out, x.sum(axis=1) + np.array([3, 2, 1, 0]))
 
 
+def test_transpose_tile():
+    write = numba.njit(lambda x, out: transpose_tile(x, 21, 20, out, 2, 19))
+    for dtype in (np.float32, np.float64):
+        x, out = np.arange(400, dtype=dtype).reshape(20, 20), np.zeros((STEP, 19), dtype)
+        write(x, out)
+        np.testing.assert_array_equal(out, np.pad(x[1:17, 1:17].T, [(0, 0), (2, 1)]))
+
+
+def test_parts_of_vectors():
+    copy = numba.njit(lambda x, out, read, written: store_part(out, 0, load_part(x, 1, read), written))
+    for read, written in [(3, 5), (5, 3), (1, 1), (16, 16), (99, 99), (2**32 + 1, 17)]:
+        out = np.full(20, -1, np.float32)
+        copy(np.arange(20, dtype=np.float32), out, read, written)
+        assert out.tolist() == [(i + 1) * (i < read) if i < min(written, STEP) else -1 for i in range(20)]
+
+
 def test_eight_lanes_on_any_processor():
-    code = f"import {__name__} as t; t.test_places_of_bits(); t.test_totals(); print(t.LANES)"
+    names = ["places_of_bits", "totals", "transpose_tile", "parts_of_vectors"]
+    code = f"import {__name__} as t; {'; '.join(f't.test_{name}()' for name in names)}; print(t.LANES)"
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "8\n"

@@ -1,4 +1,4 @@
-"""Distances with a row in each lane, for codebooks too small to repay the screen's work on every row."""
+"""Distances with a row in each lane, for when the screen would not repay its work on every row."""
 
 from typing import Any
 
@@ -6,35 +6,38 @@ import numpy as np
 
 from gpuenc.kernels.numba_bodies.product import BLOCK
 from gpuenc.kernels.numba_bodies.runtime import helper
-from gpuenc.kernels.numba_bodies.simd import STEP, item, load, store, zeros
+from gpuenc.kernels.numba_bodies.simd import STEP, item, load, transpose_tile, zeros
 
 MAX_WIDTH = 160  # of rows whose block stays in the first cache
 
 
 @helper
 def transpose(rows: np.ndarray, first: int, count: int, columns: np.ndarray) -> None:
-    """Write `count` rows from `first` on into the (D, BLOCK) `columns`."""
-    for row in range(count):
-        at = (first + row) * rows.shape[1]
-        for d in range(len(columns)):
-            store(columns, d * BLOCK + row, item(rows, at + d))
+    """Write `count` padded rows from `first` on, rounded up to a STEP, into the (width, BLOCK) `columns`."""
+    width = rows.shape[1]
+    for row in range(0, count, STEP):
+        for d in range(0, width, STEP):
+            transpose_tile(rows, (first + row) * width + d, width, columns, d * BLOCK + row, BLOCK)
 
 
 @helper
-def squared_distances(columns: np.ndarray, centers: np.ndarray, scales: Any, k: int) -> tuple[Any, Any, Any]:
-    """From each row to centre k, in three vectors. Each difference is multiplied by its scale, if any."""
-    a = b = c = zeros(columns, STEP)
-    for d in range(len(columns)):
-        at = k * centers.shape[1] + d
-        a = _add_square(a, load(columns, d * BLOCK, STEP), centers, scales, at)
-        b = _add_square(b, load(columns, d * BLOCK + STEP, STEP), centers, scales, at)
-        c = _add_square(c, load(columns, d * BLOCK + 2 * STEP, STEP), centers, scales, at)
+def squared_distances(columns: np.ndarray, D: int, centers: np.ndarray, scales: Any, j: int, k: int) -> Any:
+    """From each row to centres j and k, as three pairs of vectors. Any `scales` multiply the differences.
+
+    With fewer sums than these six, each step would wait for the last.
+    """
+    a = b = c = (zeros(columns, STEP), zeros(columns, STEP))
+    for d in range(D):
+        at = j * centers.shape[1] + d, k * centers.shape[1] + d
+        a = _add_squares(a, load(columns, d * BLOCK, STEP), centers, scales, at)
+        b = _add_squares(b, load(columns, d * BLOCK + STEP, STEP), centers, scales, at)
+        c = _add_squares(c, load(columns, d * BLOCK + 2 * STEP, STEP), centers, scales, at)
     return a, b, c
 
 
 @helper
-def _add_square(squares: Any, x: Any, centers: np.ndarray, scales: Any, at: int) -> Any:
-    difference = x - item(centers, at)
+def _add_squares(squares: Any, x: Any, centers: np.ndarray, scales: Any, at: tuple[int, int]) -> Any:
+    first, second = x - item(centers, at[0]), x - item(centers, at[1])
     if scales is not None:
-        difference = difference * item(scales, at)
-    return squares + difference * difference
+        first, second = first * item(scales, at[0]), second * item(scales, at[1])
+    return squares[0] + first * first, squares[1] + second * second

@@ -9,7 +9,7 @@ from gpuenc.kernels.numba_bodies.neighbors import Codebook, Scratch, search
 from gpuenc.kernels.numba_bodies.product import BLOCK, copy_row
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, spans, view
 from gpuenc.kernels.numba_bodies.segments import run_by_segment
-from gpuenc.kernels.numba_bodies.simd import STEP, item, load, store, total, zeros
+from gpuenc.kernels.numba_bodies.simd import STEP, item, load, load_part, store, store_part, total, zeros
 from gpuenc.kernels.torch_bodies import clusters
 
 LONGEST = 256  # rows in one float32 sum, which then stays within 1e-5 however its roundings fall
@@ -25,7 +25,7 @@ def sum_clusters(x: Tensor, segments: Segments, centers: Tensor, unit_rows: bool
         _sum_clusters,
         segments,
         pieces,
-        [((K,), np.int64), ((K, D), np.float32)],
+        [((K,), np.int64), ((K, D), codebook.centers.dtype)],
         *(view(x), codebook, bool(unit_rows), words),
         scratch=lambda: (np.zeros((K, D)), blank(BLOCK, 1, dtype=np.int64), *codebook.scratch(1)),
     )
@@ -80,11 +80,9 @@ def _sum_clusters(
 def _add_residual(
     rows: np.ndarray, row: int, centers: np.ndarray, center: int, sums: np.ndarray, at: int, D: int
 ) -> None:
-    for d in range(0, D - D % STEP, STEP):
+    for d in range(0, D, STEP):
         residual = load(rows, row + d, STEP) - load(centers, center + d, STEP)
-        store(sums, at + d, load(sums, at + d, STEP) + residual)
-    for d in range(D - D % STEP, D):
-        store(sums, at + d, item(sums, at + d) + (item(rows, row + d) - item(centers, center + d)))
+        store_part(sums, at + d, load_part(sums, at + d, D - d) + residual, D - d)
 
 
 @helper

@@ -15,20 +15,19 @@ from gpuenc.kernels.numba_bodies.product import BLOCK, copy_row, multiply
 from gpuenc.kernels.numba_bodies.ranking import clear_ranking, rank, write_indices
 from gpuenc.kernels.numba_bodies.runtime import blank, kernel, run, spans, view
 from gpuenc.kernels.numba_bodies.screening import Screen, bound, kth_best, list_reaching, quantize
-from gpuenc.kernels.numba_bodies.simd import STEP
 
 
 def likeliest(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor, k: int) -> Tensor:
-    components, K = np.zeros((len(x), k), np.int64), len(means)
+    components = np.zeros((len(x), k), np.int64)
     mixture, screen = prepare(weights, means, variances)
     run(
         _likeliest,
         spans(len(x), smallest=2**22 // max(means.numel(), 2048) + BLOCK),
         *(view(x), mixture, screen, components),
         scratch=lambda: (
-            blank(BLOCK, mixture.means.shape[1]),
+            blank(BLOCK, mixture.means.shape[1], dtype=mixture.means.dtype),
             blank(k, dtype=np.int64),
-            Candidates(blank(K + STEP, dtype=np.int32), blank(K + STEP)),
+            Candidates.blank(mixture),
             *screen.scratch(len(screen.scales)),
         ),
     )
@@ -68,5 +67,5 @@ def _likeliest(
             score_candidates(rows, row * rows.shape[1], mixture, candidates, found)
             clear_ranking(ranking)
             for i in range(found):
-                rank(ranking, -candidates.scores[i], candidates.components[i])
-            write_indices(ranking, components[first + row])
+                rank(ranking, K, -candidates.scores[i], candidates.components[i])
+            write_indices(ranking, K, components[first + row])

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from gpuenc.kernels.layout import MIN_POSTERIOR
-from gpuenc.kernels.numba_bodies.runtime import Float, Latest, helper, padded, view
+from gpuenc.kernels.numba_bodies.runtime import Float, Latest, blank, helper, padded, view
 from gpuenc.kernels.numba_bodies.screening import Screen
 from gpuenc.kernels.numba_bodies.simd import LANES, STEP, item, load, store, total, totals, vector_of, zeros
 
@@ -30,6 +30,11 @@ class Candidates(NamedTuple):
     components: np.ndarray
     scores: np.ndarray
 
+    @classmethod
+    def blank(cls, mixture: Mixture) -> "Candidates":
+        room = len(mixture.means) + STEP
+        return cls(blank(room, dtype=np.int32), blank(room, dtype=mixture.means.dtype))
+
 
 _latest: Latest[tuple[Mixture, Screen]] = Latest()
 
@@ -40,7 +45,7 @@ def prepare(weights: Tensor, means: Tensor, variances: Tensor) -> tuple[Mixture,
 
 
 def _tables(weights: np.ndarray, means: np.ndarray, variances: np.ndarray) -> tuple[Mixture, Screen]:
-    origin = means.mean(axis=0)
+    origin, dtype = means.mean(axis=0), means.dtype
     centred, precisions = (means - origin).astype(np.float64), 1 / variances.astype(np.float64)
     spread = np.sqrt((centred**2 + variances).mean(axis=0))
     with np.errstate(divide="ignore"):
@@ -48,17 +53,18 @@ def _tables(weights: np.ndarray, means: np.ndarray, variances: np.ndarray) -> tu
     log_peaks = log_peaks.clip(min=-1e30)
     linear = centred * precisions
     coefficients = np.hstack([linear * spread, -0.5 * spread**2 * precisions])
-    screen = Screen.of(coefficients, log_peaks - 0.5 * (centred * linear).sum(axis=1))
+    screen = Screen.of(coefficients, log_peaks - 0.5 * (centred * linear).sum(axis=1), dtype)
 
     def rows(array: np.ndarray) -> np.ndarray:
-        return padded(array.astype(np.float32), STEP)
+        return padded(array.astype(dtype), STEP)
 
-    # The ignored components hold at most 256 times MIN_POSTERIOR together, and about 10 times on SIFT.
-    reach = np.float32(math.log(max(1, len(means) / 256) / MIN_POSTERIOR) + 0.01)
+    # The ignored components hold at most 256 times this together, and about 10 times on SIFT.
+    negligible = MIN_POSTERIOR if dtype == np.float32 else 1e-16
+    reach = np.float32(math.log(max(1, len(means) / 256) / negligible) + 0.01)
     tables = (
         rows(means),
         rows(np.sqrt(precisions)),
-        log_peaks.astype(np.float32),
+        log_peaks.astype(dtype),
         rows(origin),
         rows(1 / spread),
     )

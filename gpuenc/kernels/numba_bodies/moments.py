@@ -34,13 +34,17 @@ def mixture_moments(
     support: Tensor | None = None,
 ) -> Moments:
     (K, D), (mixture, screen) = means.shape, prepare(weights, means, variances)
+    dtype = mixture.means.dtype
     sums = run_by_segment(
         _moments,
         segments,
         pieces_for(x, means),
-        [((K,), np.float32), ((2, K, D), np.float32), ((), np.float64)],
+        [((K,), dtype), ((2, K, D), dtype), ((), np.float64)],
         *(view(x), support_array(support), mixture, screen),
-        scratch=lambda: (Batch.blank(mixture, screen, D, support), blank(2, len(mixture.origin))),
+        scratch=lambda: (
+            Batch.blank(mixture, screen, D, support),
+            blank(2, len(mixture.origin), dtype=dtype),
+        ),
     )
     return Moments(*sums)
 

@@ -1,4 +1,5 @@
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,6 @@ from gpuenc.kernels.numba_bodies.simd import STEP, item, load, minimum, store, t
 from gpuenc.kernels.numba_bodies.sketch import finish_sketch
 
 COLUMNS = 1024  # centres screened at a time
-_NO_AXES, _NO_SCREEN = blank(0, 0, 0), Screen.of(np.ones((1, 2)), np.zeros(1))
 
 
 class Scratch(NamedTuple):
@@ -41,10 +41,10 @@ class Codebook(NamedTuple):
     @classmethod
     def of(cls, centers: np.ndarray, rows: np.ndarray, k: int) -> "Codebook":
         """The rows only decide which search is quicker, so the last codebook can serve its centres again."""
-        K, D = centers.shape
+        (K, D), dtype = centers.shape, centers.dtype
         small = k == 1 and D <= across_rows.MAX_WIDTH and K * max(D - 16, 1) <= 4096
         if small:
-            return cls(padded(centers, STEP), blank(D + -D % STEP), _NO_AXES, _NO_SCREEN, D)
+            return cls(padded(centers, STEP), blank(D + -D % STEP, dtype=dtype), *_nothing(dtype), D)
         sketched = sketch.worth_planning(len(rows), K, D)
 
         def make() -> Codebook:
@@ -54,8 +54,9 @@ class Codebook(NamedTuple):
             screen = Screen.of(
                 sketch.sketches(centred, axes) if len(axes) else centred,
                 -0.5 * np.einsum("kd,kd->k", centred, centred),
+                dtype,
             )
-            panels = pack(axes.astype(np.float32)) if len(axes) else _NO_AXES
+            panels = pack(axes.astype(dtype)) if len(axes) else _nothing(dtype)[0]
             return cls(padded(centers, STEP), padded(origin, STEP), panels, screen, 0)
 
         return _latest.get(make, [centers], k, sketched)
@@ -63,10 +64,11 @@ class Codebook(NamedTuple):
     def scratch(self, k: int) -> tuple[np.ndarray, Scratch]:
         """A block of rows, and what `search` needs to find k centres for each."""
         width, columns = len(self.origin), min(COLUMNS, max(len(self.screen.scales), 2 * BLOCK))
-        return blank(BLOCK, width), Scratch(
-            blank(self.unscreened_width, BLOCK),
-            blank(BLOCK if len(self.axes) else 1, width + 2 * STEP),
-            blank(BLOCK, len(self.axes) * WIDTH + 2 * STEP),
+        floats = partial(blank, dtype=self.centers.dtype)
+        return floats(BLOCK, width), Scratch(
+            floats(width if self.unscreened_width else 0, BLOCK),
+            floats(BLOCK if len(self.axes) else 1, width + 2 * STEP),
+            floats(BLOCK, len(self.axes) * WIDTH + 2 * STEP),
             blank(BLOCK, k, dtype=np.int64),
             blank(columns + STEP, dtype=np.int32),
             *self.screen.scratch(columns)[1:],
@@ -79,6 +81,12 @@ class Codebook(NamedTuple):
 
 
 _latest: Latest[Codebook] = Latest()
+
+
+@cache
+def _nothing(dtype: np.dtype) -> tuple[np.ndarray, Screen]:
+    """Axes and a screen for a codebook without any, of the types that the kernels are compiled for."""
+    return blank(0, 0, 0, dtype=dtype), Screen.of(np.ones((1, 2)), np.zeros(1), dtype)
 
 
 def nearest(x: Tensor, centers: Tensor, k: int) -> Tensor:
@@ -122,33 +130,43 @@ def _nearest(
 def search(rows: np.ndarray, codebook: Codebook, indices: np.ndarray, scratch: Scratch) -> None:
     """Fill `indices` with the nearest centres of the first rows of a block."""
     if codebook.unscreened_width:
-        _measure_all(rows, codebook.centers, indices, scratch.columns, scratch.bounds)
+        _measure_all(rows, codebook, indices, scratch.columns, scratch.bounds)
     else:
         _screen(rows, codebook, indices, scratch)
 
 
 @helper
 def _measure_all(
-    rows: np.ndarray, centers: np.ndarray, indices: np.ndarray, columns: np.ndarray, best: np.ndarray
+    rows: np.ndarray, codebook: Codebook, indices: np.ndarray, columns: np.ndarray, best: np.ndarray
 ) -> None:
     """`best` holds each row's least distance so far, and after those the centres that have them."""
     transpose(rows, 0, len(indices), columns)
     for row in range(BLOCK):
         best[row], best[BLOCK + row] = np.inf, 0
-    for center in range(len(centers)):
-        for part, distances in enumerate(squared_distances(columns, centers, None, center)):
-            at, least = BLOCK + part * STEP, load(best, part * STEP, STEP)
-            store(best, at, where_less(distances, least, center, load(best, at, STEP)))
-            store(best, part * STEP, minimum(distances, least))
+    centers, D = codebook.centers, codebook.unscreened_width
+    for j in range(0, len(centers), 2):
+        k = min(j + 1, len(centers) - 1)
+        first, second, third = squared_distances(columns, D, centers, None, j, k)
+        _keep_nearest(best, 0, first, j, k)
+        _keep_nearest(best, STEP, second, j, k)
+        _keep_nearest(best, 2 * STEP, third, j, k)
     for row in range(len(indices)):
         indices[row, 0] = best[BLOCK + row]
+
+
+@helper
+def _keep_nearest(best: np.ndarray, row: int, distances: Any, j: int, k: int) -> None:
+    least, nearer = load(best, row, STEP), minimum(*distances)
+    center = where_less(distances[1], distances[0], k, j)
+    store(best, BLOCK + row, where_less(nearer, least, center, load(best, BLOCK + row, STEP)))
+    store(best, row, minimum(nearer, least))
 
 
 @helper
 def _screen(rows: np.ndarray, codebook: Codebook, indices: np.ndarray, scratch: Scratch) -> None:
     centers, screen, sketched = codebook.centers, codebook.screen, len(codebook.axes) > 0
     rankings, lengths, bounds = scratch.rankings, scratch.lengths, scratch.bounds
-    count, k = indices.shape
+    (count, k), K = indices.shape, len(centers)
     for row in range(count):
         centred = scratch.centred[row * sketched]  # only a sketch needs all rows at once
         lengths[row] = _centre(rows, row, codebook.origin, centred)
@@ -161,8 +179,8 @@ def _screen(rows: np.ndarray, codebook: Codebook, indices: np.ndarray, scratch: 
             finish_sketch(scratch.heads, row, 2 * screen.panels.shape[1], lengths[row])
             quantize(screen, scratch.heads[row], lengths[row], scratch.block, row)
 
-    for first in range(0, len(centers), COLUMNS):
-        columns = min(COLUMNS, len(centers) - first)
+    for first in range(0, K, COLUMNS):
+        columns = min(COLUMNS, K - first)
         multiply(
             scratch.block, count, screen.panels[first // WIDTH : (first + COLUMNS) // WIDTH], scratch.products
         )
@@ -173,15 +191,15 @@ def _screen(rows: np.ndarray, codebook: Codebook, indices: np.ndarray, scratch: 
             square = lengths[row] * lengths[row] * np.float32(1 - ROUNDING)
             # The best bounds set a distance to beat. A sketch's bounds are loose, so others may still do so.
             for _ in range(1 + sketched):
-                cutoff = max(level, np.float32(0.5) * (square - cost_to_beat(rankings[row])))
+                cutoff = max(level, 0.5 * (square - cost_to_beat(rankings[row])))
                 found = list_reaching(bounds, columns, cutoff, scratch.candidates)
-                if found == 1 and len(centers) <= COLUMNS and not sketched:
-                    rank(rankings[row], 0, scratch.candidates[0])  # without a rival, it needs no distance
+                if found == 1 and K <= COLUMNS and not sketched:
+                    rank(rankings[row], K, 0, scratch.candidates[0])  # without a rival, it needs no distance
                 else:
                     _examine(rows, row, centers, first, found, scratch)
-                level = np.float32(-np.finfo(np.float32).max)
+                level = -np.finfo(bounds.dtype).max
     for row in range(count):
-        write_indices(rankings[row], indices[row])
+        write_indices(rankings[row], K, indices[row])
 
 
 @helper
@@ -207,4 +225,4 @@ def _examine(
             difference = load(rows, row * width + d, STEP) - load(centers, at + d, STEP)
             squares += difference * difference
         store(scratch.bounds, column, -np.inf)
-        rank(ranking, total(squares), first + column)
+        rank(ranking, len(centers), total(squares), first + column)

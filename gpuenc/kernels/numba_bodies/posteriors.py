@@ -1,10 +1,11 @@
 """The posteriors that count, about 30 of 256 for SIFT, filed by component for a batch of rows.
 
 Screening finds each row's likely components, whose posteriors are then computed exactly.
-A small mixture goes without the screen.
+A small mixture goes without the screen, as do rows that follow a block of which it ruled out little.
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from gpuenc.kernels.numba_bodies.simd import (
     LANES,
     STEP,
     item,
+    lanes_in,
     largest,
     load,
     maximum,
@@ -31,14 +33,17 @@ from gpuenc.kernels.numba_bodies.simd import (
 )
 
 BATCH = 7 * BLOCK
-FEW_COMPONENTS = 64
+FEW_COMPONENTS, MANY_COMPONENTS = 64, 1024
+TAYLOR = np.array([1 / math.factorial(n) for n in range(14)])
 
 
 class Shares(NamedTuple):
     """For each component, the rows of a batch with a posterior that counts."""
 
     counts: np.ndarray
-    entries: np.ndarray  # (K, BATCH, 2): where the row starts, and the bits of its posterior
+    # Two views of (K, BATCH, 2) entries, each of which holds where the row starts and its posterior.
+    row_starts: np.ndarray
+    posteriors: np.ndarray
 
 
 class Batch(NamedTuple):
@@ -48,7 +53,7 @@ class Batch(NamedTuple):
     repeats: np.ndarray
     shares: Shares
     candidates: Candidates
-    columns: np.ndarray  # empty unless the mixture is small
+    columns: np.ndarray  # empty where every row must be screened
     scores: np.ndarray
     features: np.ndarray
     block: np.ndarray
@@ -59,14 +64,16 @@ class Batch(NamedTuple):
     @classmethod
     def blank(cls, mixture: Mixture, screen: Screen, D: int, support: Tensor | None) -> "Batch":
         K, width = mixture.means.shape
-        small = support is None and K <= FEW_COMPONENTS and D <= MAX_WIDTH
+        across = support is None and K <= MANY_COMPONENTS and D <= MAX_WIDTH
+        floats = partial(blank, dtype=mixture.means.dtype)
+        entries = floats(K, BATCH, 2, zeroed=False)
         return cls(
-            blank(BATCH, width),
-            blank(BATCH),
-            Shares(blank(K, dtype=np.int32), np.empty((K, BATCH, 2), np.int32)),
-            Candidates(blank(K + STEP, dtype=np.int32), blank(K + STEP)),
-            blank(D * small, BLOCK),
-            blank((K + 2) * small, BLOCK),
+            floats(BATCH, width),
+            floats(BATCH),
+            Shares(blank(K, dtype=np.int32), entries.view(f"i{entries.itemsize}"), entries),
+            Candidates.blank(mixture),
+            floats(width * across, BLOCK),
+            floats((K + 2) * across, BLOCK, zeroed=False),
             *screen.scratch(len(screen.scales)),
         )
 
@@ -96,11 +103,13 @@ def file_batch(
             repeats[filled] = 1
             filled += 1
         taken += 1
+    passed = 0
     for first in range(0, filled, BLOCK):
         count = min(BLOCK, filled - first)
-        if len(columns) and count >= STEP:  # fewer rows would leave most lanes idle
+        unscreened = len(columns) and (K <= FEW_COMPONENTS or 2 * passed > BLOCK * K)
+        if unscreened and count >= STEP:  # fewer rows would leave most lanes idle
             transpose(rows, first, count, columns)
-            _score_all(columns, mixture, scores)
+            _score_all(columns, D, mixture, scores)
             log_likelihood += _file_all(scores, first, count, rows.shape[1], repeats, shares)
             continue
         if len(support) == 0:
@@ -108,6 +117,7 @@ def file_batch(
                 lengths[row] = standard_powers(rows, first + row, D, mixture, features)
                 quantize(screen, features, lengths[row], block, row)
             multiply(block, count, screen.panels, products)
+        passed = 0
         for row in range(first, first + count):
             if len(support) == 0:
                 best = bound(screen, 0, K, products, row - first, lengths[row - first], bounds)
@@ -116,7 +126,7 @@ def file_batch(
                 found = support.shape[1]
                 for i in range(found):
                     store(candidates.components, i, support[order[row], i])
-            row_start = row * rows.shape[1]
+            row_start, passed = row * rows.shape[1], passed + found
             score_candidates(rows, row_start, mixture, candidates, found)
             log_likelihood += _file_posteriors(candidates, found, row_start, repeats[row], shares)
     return taken, log_likelihood
@@ -134,7 +144,7 @@ def _file_posteriors(
         tops = maximum(load(scores, i, LANES), tops)
     top, sums = largest(tops), zeros(scores, LANES)
     for i in range(0, found, LANES):
-        odds = _exp(load(scores, i, LANES) - top)
+        odds = _exp(load(scores, i, LANES) - top, scores)
         store(scores, i, odds)
         sums += odds
     inverse = np.float32(1) / total(sums)
@@ -142,25 +152,26 @@ def _file_posteriors(
         k, q = item(candidates.components, i), item(scores, i) * inverse
         count = item(shares.counts, k)
         _file(shares, k * BATCH + count, row_start, q * repeats)
-        store(shares.counts, k, count + (q >= np.float32(MIN_POSTERIOR)))
+        store(shares.counts, k, count + (q >= scores.dtype.type(MIN_POSTERIOR)))
     return (top - np.log(inverse)) * repeats
 
 
 @helper
-def _score_all(columns: np.ndarray, mixture: Mixture, scores: np.ndarray) -> None:
+def _score_all(columns: np.ndarray, D: int, mixture: Mixture, scores: np.ndarray) -> None:
     """A block's odds for each component, then each row's best log-density, then 1 / its sum of odds."""
     K = len(mixture.means)
-    for k in range(K):
-        for part, squares in enumerate(
-            squared_distances(columns, mixture.means, mixture.inverse_deviations, k)
-        ):
-            store(scores, k * BLOCK + part * STEP, squares * -0.5 + item(mixture.log_peaks, k))
+    for j in range(0, K, 2):
+        k = min(j + 1, K - 1)
+        squares = squared_distances(columns, D, mixture.means, mixture.inverse_deviations, j, k)
+        for part, (first, second) in enumerate(squares):
+            store(scores, j * BLOCK + part * STEP, first * -0.5 + item(mixture.log_peaks, j))
+            store(scores, k * BLOCK + part * STEP, second * -0.5 + item(mixture.log_peaks, k))
     for row in range(0, BLOCK, STEP):
         top, sums = load(scores, row, STEP), zeros(scores, STEP)
         for at in range(row, K * BLOCK, BLOCK):
             top = maximum(load(scores, at, STEP), top)
         for at in range(row, K * BLOCK, BLOCK):
-            odds = _exp(load(scores, at, STEP) - top)
+            odds = _exp(load(scores, at, STEP) - top, scores)
             store(scores, at, odds)
             sums += odds
         store(scores, K * BLOCK + row, top)
@@ -178,7 +189,7 @@ def _file_all(
         for row in range(count):
             q = item(scores, k * BLOCK + row) * item(scores, (K + 1) * BLOCK + row)
             _file(shares, entry, (first + row) * width, q * item(repeats, first + row))
-            entry += q >= np.float32(MIN_POSTERIOR)
+            entry += q >= scores.dtype.type(MIN_POSTERIOR)
         store(shares.counts, k, entry - k * BATCH)
     for row in range(count):
         log_density += (scores[K, row] - np.log(scores[K + 1, row])) * repeats[first + row]
@@ -187,20 +198,23 @@ def _file_all(
 
 @helper
 def _file(shares: Shares, entry: int, row_start: int, posterior: Float) -> None:
-    store(shares.entries, 2 * entry, row_start)
-    store(shares.entries, 2 * entry + 1, np.float32(posterior).view(np.int32))
+    store(shares.row_starts, 2 * entry, row_start)
+    store(shares.posteriors, 2 * entry + 1, posterior)
 
 
 @helper
 def filed(shares: Shares, entry: int) -> tuple[int, Float]:
-    return item(shares.entries, 2 * entry), np.int32(item(shares.entries, 2 * entry + 1)).view(np.float32)
+    return item(shares.row_starts, 2 * entry), item(shares.posteriors, 2 * entry + 1)
 
 
 @helper
-def _exp(x: Any) -> Any:
+def _exp(x: Any, like: np.ndarray) -> Any:
     """exp(x) for x <= 0, as 2ⁿ times a Taylor series; it levels off at 1e-26 to stay clear of subnormals."""
     x = maximum(x, -60.0)
     n = rounded(x * (1 / math.log(2)))
     r = x - n * math.log(2)
-    series = (((r * (1 / 720) + 1 / 120) * r + 1 / 24) * r + 1 / 6) * r + 0.5
-    return ((series * r + 1) * r + 1) * power_of_two(n)
+    degree = 6 if lanes_in(like, 1) == LANES else 13
+    series = r * TAYLOR[degree] + TAYLOR[degree - 1]
+    for power in range(degree - 2, -1, -1):
+        series = series * r + TAYLOR[power]
+    return series * power_of_two(n)

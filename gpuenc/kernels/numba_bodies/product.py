@@ -10,44 +10,44 @@ from gpuenc.kernels.numba_bodies.simd import (
     LANES,
     STEP,
     item,
+    lanes_in,
     load,
+    load_part,
     multiply_add,
     prefetch,
     store,
+    store_part,
     total,
     zeros,
 )
 
 TILE = 6  # rows that share each load of the matrix
 BLOCK = 8 * TILE
-WIDTH = 2 * LANES  # columns in a panel
+WIDTH = 2 * LANES  # columns in a panel, or twice those of float64
 AHEAD = 8  # rows to prefetch, where the rows of a segment are scattered
 
 
 def pack(columns: np.ndarray) -> np.ndarray:
-    """Lay (M, depth) columns out as (panels, depth, WIDTH), the order in which `multiply` reads them."""
-    panels = padded(columns.T, WIDTH).reshape(columns.shape[1], -1, WIDTH)
+    """Lay (M, depth) columns out as (panels, depth, width), the order in which `multiply` reads them."""
+    width = WIDTH * 4 // columns.itemsize
+    panels = padded(columns.T, width).reshape(columns.shape[1], -1, width)
     return aligned(panels.transpose(1, 0, 2))
 
 
 @helper
 def copy_row(source: np.ndarray, row: int, target: np.ndarray, target_row: int, width: int) -> None:
     """Copy the first `width` values of a row between matrices, either of which may lack padding."""
-    start, target_start, whole = row * source.shape[1], target_row * target.shape[1], width - width % STEP
-    for d in range(0, whole, STEP):
-        store(target, target_start + d, load(source, start + d, STEP))
-    for d in range(whole, width):
-        store(target, target_start + d, item(source, start + d))
+    start, target_start = row * source.shape[1], target_row * target.shape[1]
+    for d in range(0, width, STEP):
+        store_part(target, target_start + d, load_part(source, start + d, width - d), width - d)
 
 
 @helper
 def add_row(source: np.ndarray, start: int, target: np.ndarray, target_start: int, width: int) -> None:
     """Add `width` values from one flat place on to those from another."""
-    whole = width - width % STEP
-    for d in range(0, whole, STEP):
-        store(target, target_start + d, load(target, target_start + d, STEP) + load(source, start + d, STEP))
-    for d in range(whole, width):
-        store(target, target_start + d, item(target, target_start + d) + item(source, start + d))
+    for d in range(0, width, STEP):
+        sums = load_part(target, target_start + d, width - d) + load_part(source, start + d, width - d)
+        store_part(target, target_start + d, sums, width - d)
 
 
 @helper
@@ -94,18 +94,19 @@ def dot(left: np.ndarray, a: int, right: np.ndarray, b: int) -> float:
 def multiply(block: np.ndarray, count: int, panels: np.ndarray, out: np.ndarray) -> None:
     """Multiply the first `count` rows of `block`, rounded up to a TILE, by the packed columns."""
     depth, stride, out_stride = panels.shape[1], block.shape[1], out.shape[1]
+    width = lanes_in(panels, 2)
     for panel in range(len(panels)):
         for row in range(0, count, TILE):
-            s0 = s1 = s2 = s3 = s4 = s5 = zeros(out, WIDTH)
+            s0 = s1 = s2 = s3 = s4 = s5 = zeros(out, width)
             for d in range(depth):
-                columns, at = load(panels, (panel * depth + d) * WIDTH, WIDTH), row * stride + d
+                columns, at = load(panels, (panel * depth + d) * width, width), row * stride + d
                 s0 = multiply_add(columns, item(block, at), s0)
                 s1 = multiply_add(columns, item(block, at + stride), s1)
                 s2 = multiply_add(columns, item(block, at + 2 * stride), s2)
                 s3 = multiply_add(columns, item(block, at + 3 * stride), s3)
                 s4 = multiply_add(columns, item(block, at + 4 * stride), s4)
                 s5 = multiply_add(columns, item(block, at + 5 * stride), s5)
-            at = row * out_stride + panel * WIDTH
+            at = row * out_stride + panel * width
             store(out, at, s0)
             store(out, at + out_stride, s1)
             store(out, at + 2 * out_stride, s2)

@@ -21,7 +21,8 @@ SMALL_AXES = 2**16  # values that are cheap to read again for each tile, whose r
 
 
 def project(x: Tensor, origin: Tensor, axes: Tensor, bias: Tensor) -> Tensor:
-    coordinates = np.empty((len(x), len(axes)), np.float32)
+    dtype = view(bias).dtype
+    coordinates = np.empty((len(x), len(axes)), dtype)
     if axes.numel() > LARGE_AXES:  # a BLAS reads them without a copy
         for rows in chunks(len(x), min(x.shape[1], 4096), x.device):
             np.add((view(x[rows]) - view(origin)) @ view(axes).T, view(bias), out=coordinates[rows])
@@ -34,8 +35,8 @@ def project(x: Tensor, origin: Tensor, axes: Tensor, bias: Tensor) -> Tensor:
         *(view(x), centre, panels, padded(view(bias), STEP), coordinates),
         scratch=lambda: (
             blank(size + 1, dtype=np.int64),
-            blank(size, len(centre) + STEP),
-            blank(size, len(panels) * WIDTH),
+            blank(size, len(centre) + STEP, dtype=dtype),
+            blank(size, len(panels) * WIDTH, dtype=dtype),
         ),
     )
     return torch.from_numpy(coordinates)

@@ -1,15 +1,15 @@
-"""The k least costs of a row, kept in rising order without a branch.
+"""The k least costs of a row, among `count` in all, kept in rising order without a branch.
 
-Each is one int64 key: a float32 cost's bits, changed so that they sort as it does, above its index.
-Of equal costs, the lowest indices therefore stay.
+Each is one int64 key: a float64 cost's bits, changed so that they sort as it does, with its index in the
+lowest ones. Of costs that are equal but for those bits, which a float32 lacks, the lowest indices stay.
 """
 
 import numpy as np
 
 from gpuenc.kernels.numba_bodies.runtime import Float, helper
-from gpuenc.kernels.numba_bodies.simd import item, store
+from gpuenc.kernels.numba_bodies.simd import bits_up_to, item, store
 
-_EMPTY = 0x7F80_0000_FFFF_FFFF  # an infinite cost, behind any real entry
+_EMPTY, _INFINITY = 2**63 - 1, 0x7FF << 52
 
 
 @helper
@@ -19,8 +19,8 @@ def clear_ranking(keys: np.ndarray) -> None:
 
 
 @helper
-def rank(keys: np.ndarray, cost: Float, index: int) -> None:
-    key = _sortable(np.int64(np.float32(cost).view(np.int32))) << 32 | index
+def rank(keys: np.ndarray, count: int, cost: Float, index: int) -> None:
+    key = _sortable(np.float64(cost).view(np.int64)) & ~bits_up_to(count) | index
     for place in range(len(keys)):
         held = item(keys, place)
         store(keys, place, min(held, key))
@@ -28,18 +28,18 @@ def rank(keys: np.ndarray, cost: Float, index: int) -> None:
 
 
 @helper
-def cost_to_beat(keys: np.ndarray) -> Float:
-    return np.int32(_sortable(item(keys, len(keys) - 1) >> 32)).view(np.float32)
+def cost_to_beat(keys: np.ndarray) -> float:
+    return np.int64(_sortable(min(item(keys, len(keys) - 1), _INFINITY))).view(np.float64)
 
 
 @helper
-def write_indices(keys: np.ndarray, indices: np.ndarray) -> None:
+def write_indices(keys: np.ndarray, count: int, indices: np.ndarray) -> None:
     """A place that nothing took gets the index 0, so that it is safe to look up."""
     for place in range(len(keys)):
-        store(indices, place, (item(keys, place) & 0xFFFF_FFFF) * (item(keys, place) != _EMPTY))
+        store(indices, place, (item(keys, place) & bits_up_to(count)) * (item(keys, place) != _EMPTY))
 
 
 @helper
 def _sortable(bits: int) -> int:
     """Negative floats sort backwards as integers. This is its own inverse."""
-    return bits ^ (bits >> 31 & 0x7FFF_FFFF)
+    return bits ^ (bits >> 63 & _EMPTY)

@@ -9,7 +9,7 @@ from gpuenc.kernels.numba_bodies.simd import item, store
 
 
 def sum_residuals(x: Tensor, segments: Segments, centers: Tensor) -> Tensor:
-    sums = np.empty((len(segments.offsets) - 1, x.shape[1]), np.float32)
+    sums = np.empty((len(segments.offsets) - 1, x.shape[1]), view(centers).dtype)
     run(
         _sum_residuals,
         spans(len(sums), smallest=2**18 * len(sums) // x.numel() + 1),

@@ -20,7 +20,9 @@ from gpuenc.kernels.layout import Segments
 from gpuenc.kernels.numba_bodies.team import on_team
 
 T = TypeVar("T")
-Float: TypeAlias = Any  # a float32 in compiled code, where Python's float would mean float64
+Float: TypeAlias = (
+    Any  # a number of the data's type in compiled code, where Python's float would mean float64
+)
 
 # Compiled code never allocates, so its arrays need no reference counts (_nrt).
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "nsz"}, "no_cfunc_wrapper": True, "_nrt": False}

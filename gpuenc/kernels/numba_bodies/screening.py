@@ -42,7 +42,7 @@ class Screen(NamedTuple):
     error: np.float32
 
     @classmethod
-    def of(cls, coefficients: np.ndarray, constants: np.ndarray) -> "Screen":
+    def of(cls, coefficients: np.ndarray, constants: np.ndarray, dtype: np.dtype) -> "Screen":
         columns = padded(coefficients, 2)
         count, depth = columns.shape
         scales = np.sqrt(np.einsum("kd,kd->k", columns, columns)).clip(min=1e-30) / RADIUS
@@ -50,24 +50,22 @@ class Screen(NamedTuple):
         pairs = np.stack(np.hsplit(whole, 2), axis=2).view(np.int32).reshape(count, -1)
         return cls(
             pack(pairs),
-            padded(scales.astype(np.float32), WORD),
-            padded(
-                (constants + ROUNDING * np.abs(constants).clip(max=1e30)).astype(np.float32), WORD, -np.inf
-            ),
+            padded(scales.astype(dtype), WORD),
+            padded((constants + ROUNDING * np.abs(constants).clip(max=1e30)).astype(dtype), WORD, -np.inf),
             np.float32(RADIUS * math.sqrt(depth) + depth / 4 + 3 * ROUNDING * RADIUS**2),
         )
 
     def scratch(self, columns: int) -> tuple[np.ndarray, ...]:
         """Features, their int16 block, its lengths, its products with `columns`, and one row's bounds."""
-        depth = self.panels.shape[1] + 2 * STEP
+        depth, dtype = self.panels.shape[1] + 2 * STEP, self.scales.dtype
         return (
-            blank(2 * depth),
+            blank(2 * depth, dtype=dtype),
             blank(BLOCK, depth - depth % STEP, dtype=np.int32),
-            blank(BLOCK),
+            blank(BLOCK, dtype=dtype),
             blank(
                 BLOCK, columns + WIDTH, dtype=np.int32
             ),  # the odd stride spreads rows over the cache's sets
-            blank(columns),
+            blank(columns, dtype=dtype),
         )
 
 
@@ -91,7 +89,7 @@ def bound(
     factor, lower = _unit(length), zeros(bounds, STEP) - np.inf
     for k in range(0, count, STEP):
         scale = load(screen.scales, first + k, STEP) * factor
-        product = to_float(load(products, row * products.shape[1] + k, STEP))
+        product = to_float(load(products, row * products.shape[1] + k, STEP), scale)
         upper = (product + screen.error) * scale + load(screen.constants, first + k, STEP)
         store(bounds, k, upper)
         lower = maximum(upper - scale * (screen.error + screen.error), lower)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from gpuenc.kernels.layout import Segments
@@ -15,7 +16,7 @@ def run_by_segment(
     function: Callable[..., None],
     segments: Segments,
     pieces: Sequence[tuple[int, int]],
-    layouts: Sequence[tuple[tuple[int, ...], type]],
+    layouts: Sequence[tuple[tuple[int, ...], DTypeLike]],
     *shared: Any,
     scratch: Callable[[], tuple[Any, ...]],
 ) -> list[Tensor]:
@@ -33,4 +34,5 @@ def run_by_segment(
         if start > offsets[segment]:
             for array in sums:
                 array[segment] += array[spare_slot]
-    return [torch.from_numpy(array[:count]) for array in sums]
+    # A view would keep the spare slots alive for as long as the user keeps a vector.
+    return [torch.from_numpy(a[:count].copy() if 8 * (len(a) - count) > count else a[:count]) for a in sums]

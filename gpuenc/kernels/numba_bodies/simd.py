@@ -1,12 +1,13 @@
 """Short vectors for Numba code, which keep the inner loops in registers.
 
-They are LLVM's generic vectors of 32-bit lanes, so the same code compiles for AVX2, AVX-512 and NEON.
+They are LLVM's generic vectors, so the same code compiles for AVX2, AVX-512 and NEON, and for float64.
 Arithmetic operators work lane by lane, and take a number for the right operand too. Arrays are
 C-contiguous, addressed by flat index, and never checked for bounds.
 """
 
 import operator
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -20,7 +21,7 @@ LANES = 16 if "+avx512bw" in _FEATURES else 8  # one x86 register, or two of NEO
 STEP = 16  # rows are padded to a multiple of this, which is one cache line
 
 _INT16, _INT32, _INT64, _FLOAT = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-_COMPRESS = "llvm.x86.avx512.mask.compress.v16i32"
+_COMPRESS = "x86.avx512.mask.compress.v16i32"
 # For each byte, the places of its set bits, one in each byte.
 _BYTE_PLACES = [int.from_bytes([i for i in range(8) if n >> i & 1], "little") for n in range(256)]
 
@@ -52,9 +53,16 @@ def _spread(context: Any, builder: Any, value: Any, given: Any, kind: Vector) ->
 
 def _call(builder: Any, name: str, *vectors: Any) -> Any:
     kind = vectors[0].type
-    signature = ir.FunctionType(kind, [kind] * len(vectors))
-    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{kind.count}f32")
-    return builder.call(function, vectors)
+    return _llvm(builder, f"{name}.{_suffix(kind)}", kind, *vectors)
+
+
+def _suffix(kind: Any) -> str:
+    return f"v{kind.count}{kind.element.intrinsic_name}"
+
+
+def _llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), arguments)
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any, kind: Any) -> Any:
@@ -98,17 +106,85 @@ def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
     return types.void(array, index, kind), emit
 
 
+def _lanes_under(builder: Any, count: Any) -> Any:
+    kind = ir.VectorType(_INT32, STEP)
+    count = builder.select(builder.icmp_signed("<", count, _INT64(STEP)), count, _INT64(STEP))
+    first = builder.insert_element(kind(None), builder.trunc(count, _INT32), _INT32(0))
+    return builder.icmp_signed("<", kind(list(range(STEP))), _pick(builder, first, [0] * STEP))
+
+
+@intrinsic
+def load_part(typing: Any, array: Any, index: Any, count: Any) -> Any:
+    """STEP lanes, of which only the first `count` are read. The others hold zeros."""
+    result = Vector(array.dtype, STEP)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind, mask = context.get_value_type(result), _lanes_under(builder, arguments[2])
+        address = _address(context, builder, signature, arguments, kind)
+        return _llvm(builder, f"masked.load.{_suffix(kind)}.p0", kind, address, _INT32(4), mask, kind(None))
+
+    return result(array, index, types.int64), emit
+
+
+@intrinsic
+def store_part(typing: Any, array: Any, index: Any, value: Any, count: Any) -> Any:
+    """Write the first `count` of STEP lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        vector, count = arguments[2:]
+        address = _address(context, builder, signature, arguments, vector.type)
+        with builder.if_else(builder.icmp_signed("<", count, _INT64(STEP))) as (some, every):
+            with some:  # before AVX-512, AMD's masked stores are slow
+                name, mask = f"masked.store.{_suffix(vector.type)}.p0", _lanes_under(builder, count)
+                _llvm(builder, name, ir.VoidType(), vector, address, _INT32(4), mask)
+            with every:
+                builder.store(vector, address, align=4)
+
+    return types.void(array, index, value, types.int64), emit
+
+
 @intrinsic
 def prefetch(typing: Any, array: Any, index: Any) -> Any:
     """Start to bring the cache line of `array.flat[index]` in."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address = _address(context, builder, signature, arguments, cgutils.int8_t)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
+        _llvm(builder, "prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))
 
     return types.void(array, index), emit
+
+
+@intrinsic
+def transpose_tile(
+    typing: Any, source: Any, at: Any, stride: Any, target: Any, to: Any, target_stride: Any
+) -> Any:
+    """Copy STEP × STEP values between flat places, of matrices with these strides, and swap the axes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        side = LANES * 32 // source.dtype.bitwidth  # a register's worth, so that all rows stay in registers
+        kind, half = context.get_value_type(Vector(source.dtype, side)), side // 2
+        zips = [[lane // 2 + first + lane % 2 * side for lane in range(side)] for first in (0, half)]
+
+        def address(matrix: int, row: int, column: int) -> Any:
+            array, start, step = arguments[matrix : matrix + 3]
+            index = builder.add(builder.add(start, _INT64(column)), builder.mul(step, _INT64(row)))
+            return _address(context, builder, types.void(*signature.args[matrix:]), (array, index), kind)
+
+        for top, left in product(range(0, STEP, side), repeat=2):
+            rows = [builder.load(address(0, top + row, left), align=4) for row in range(side)]
+            for _ in range(side.bit_length() - 1):
+                rows = [_pick(builder, rows[i], lanes, rows[half + i]) for i in range(half) for lanes in zips]
+            for row, vector in enumerate(rows):
+                builder.store(vector, address(3, left + row, top), align=4)
+
+    return types.void(source, types.int64, types.int64, target, types.int64, types.int64), emit
+
+
+@intrinsic(prefer_literal=True)
+def lanes_in(typing: Any, array: Any, registers: Any) -> Any:
+    """How many of the array's values fill so many registers, as a constant."""
+    lanes = registers.literal_value * LANES * 32 // array.dtype.bitwidth
+    return types.literal(lanes)(array, registers), lambda *_: _INT64(lanes)
 
 
 @intrinsic(prefer_literal=True)
@@ -157,24 +233,31 @@ def _int16_pairs(builder: Any, low: Any, high: Any) -> Any:
 
 
 def _power_of_two(builder: Any, a: Any) -> Any:
-    kind = ir.VectorType(_INT32, a.type.count)
-    return builder.bitcast(builder.shl(builder.add(builder.fptosi(a, kind), kind(127)), kind(23)), a.type)
+    whole, bias, shift = (_INT32, 127, 23) if a.type.element == _FLOAT else (_INT64, 1023, 52)
+    kind = ir.VectorType(whole, a.type.count)
+    exponents = builder.sext(builder.fptosi(a, ir.VectorType(_INT32, a.type.count)), kind)
+    return builder.bitcast(builder.shl(builder.add(exponents, kind(bias)), kind(shift)), a.type)
 
 
 sqrt = _lanewise(lambda builder, a: _call(builder, "sqrt", a))
 absolute = _lanewise(lambda builder, a: _call(builder, "fabs", a))
 rounded = _lanewise(lambda builder, a: _call(builder, "rint", a))
 power_of_two = _lanewise(_power_of_two)  # of whole numbers in [-126, 127]
+with_sign_of = _lanewise(lambda builder, a, b: _call(builder, "copysign", a, b))
 maximum = _lanewise(_larger)
 minimum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 total = _lanewise(lambda builder, a: _fold(builder, a, ir.IRBuilder.fadd), lambda kind: kind.dtype)
 largest = _lanewise(lambda builder, a: _fold(builder, a, _larger), lambda kind: kind.dtype)
 bits_at_least = _lanewise(_bits_at_least, lambda kind: types.int64)  # bit i is set unless a[i] < b[i]
 int16_pairs = _lanewise(_int16_pairs, lambda kind: Vector(types.int32, kind.lanes))
-to_float = _lanewise(
-    lambda builder, a: builder.sitofp(a, ir.VectorType(_FLOAT, a.type.count)),
-    lambda kind: Vector(types.float32, kind.lanes),
-)
+
+
+@intrinsic
+def to_float(typing: Any, whole: Any, like: Any) -> Any:
+    """A vector of whole numbers in the type of another."""
+    return like(whole, like), lambda _, builder, __, arguments: builder.sitofp(
+        arguments[0], arguments[1].type
+    )
 
 
 @intrinsic
@@ -183,7 +266,7 @@ def multiply_add(typing: Any, vector: Any, number: Any, sums: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         factors = arguments[0], _spread(context, builder, arguments[1], number, vector)
-        if vector.dtype == types.float32:
+        if vector.dtype != types.int32:
             return _call(builder, "fmuladd", *factors, arguments[2])
         # LLVM turns this pattern into one pmaddwd or vpdpwssd.
         count = 2 * vector.lanes
@@ -248,9 +331,7 @@ def places_of_bits(typing: Any, bits: Any, first: Any) -> Any:
         lanes, low = context.get_value_type(kind), builder.trunc(arguments[0], ir.IntType(LANES))
         if LANES == 16:
             mask = builder.bitcast(low, ir.VectorType(ir.IntType(1), LANES))
-            form = ir.FunctionType(lanes, [lanes, lanes, mask.type])
-            pack = cgutils.get_or_insert_function(builder.module, form, _COMPRESS)
-            places = builder.call(pack, [lanes(list(range(LANES))), lanes(None), mask])
+            places = _llvm(builder, _COMPRESS, lanes, lanes(list(range(LANES))), lanes(None), mask)
         else:
             entries = ir.ArrayType(_INT64, len(_BYTE_PLACES))(_BYTE_PLACES)
             table = context.insert_unique_const(builder.module, "byte_places", entries)
@@ -265,6 +346,16 @@ def places_of_bits(typing: Any, bits: Any, first: Any) -> Any:
 def lowest_bit(typing: Any, bits: Any) -> Any:
     """The place of the lowest set bit."""
     return bits(bits), lambda context, builder, _, arguments: builder.cttz(arguments[0], cgutils.true_bit)
+
+
+@intrinsic
+def bits_up_to(typing: Any, number: Any) -> Any:
+    """Ones from the lowest bit to the highest that is set in a positive int64."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.lshr(_INT64(-1), builder.ctlz(arguments[0], cgutils.true_bit))
+
+    return types.int64(types.int64), emit
 
 
 @intrinsic

@@ -29,7 +29,7 @@ def plan(rows: np.ndarray, centred: np.ndarray, origin: np.ndarray, k: int) -> n
     probes = torch.from_numpy(rows[:: -(-len(rows) // PROBES)] - origin)
     halves = centers.square().sum(dim=1) / 2
     needed = (probes @ centers.T - halves).topk(k).values[:, -1:]
-    heads = [(part @ axes.T.float(), part.square().sum(dim=1)) for part in (probes, centers)]
+    heads = [(part @ axes.T.to(part.dtype), part.square().sum(dim=1)) for part in (probes, centers)]
 
     # Costs are in multiply-adds of the int16 product.
     costs, width = {0: K * D + k * _exact_cost(D)}, 2 * STEP
@@ -43,7 +43,7 @@ def plan(rows: np.ndarray, centred: np.ndarray, origin: np.ndarray, k: int) -> n
 
 def sketches(centred: np.ndarray, axes: np.ndarray) -> np.ndarray:
     centers = torch.from_numpy(centred).double()
-    return _with_rest(centers @ torch.from_numpy(axes).T, centers.square().sum(dim=1)).float().numpy()
+    return _with_rest(centers @ torch.from_numpy(axes).T, centers.square().sum(dim=1)).numpy()
 
 
 def _exact_cost(D: int) -> int:

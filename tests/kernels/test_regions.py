@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+import torch
+
+from gpuenc import kernels
+from tests.references import distance, unit
+
+LAYOUTS = {"whole": [[0]], "pyramid": [[0, 1, 2], [0], [1], [2], [1, 2]]}
+
+
+def reference(cells, layout, factors, power, per_block):
+    regions = []
+    for place, members in enumerate(layout):
+        blocks = cells[members].astype(float).sum(axis=0) * factors[place][:, None]
+        blocks = np.sign(blocks) * np.abs(blocks) ** power
+        regions.append(unit(np.concatenate([unit(block) if per_block else block for block in blocks])))
+    return unit(np.concatenate(regions))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize(
+    ("power", "per_block"), [(1, True), (1, False), (0.5, False), (0.25, True), (3, False)]
+)
+@pytest.mark.parametrize(("D", "dtype"), [(1, "f4"), (37, "f4"), (4096, "f4"), (37, "f8")])
+def test_unit_regions(body, rng, layout, power, per_block, D, dtype):
+    cells = rng.normal(size=(9, len(layout[0]), 5, D)).astype(dtype)
+    cells[1], cells[2, -1], cells[3, :, 2] = 0, 0, 0  # an empty image, cell and block
+    weighted = power != 1
+    factors = rng.uniform(1 - 0.9 * weighted, 1, (9, len(layout), 5)).astype(dtype)
+    expected = [
+        reference(image, layout, f, power, per_block) for image, f in zip(cells, factors, strict=True)
+    ]
+    members, sizes = torch.tensor(np.concatenate(layout)), torch.tensor(list(map(len, layout)))
+    found = body(kernels.unit_regions, cells, members, sizes, factors if weighted else None, power, per_block)
+    assert distance(found, expected) < 100 * np.finfo(dtype).eps
