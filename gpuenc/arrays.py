@@ -90,6 +90,13 @@ def send(data: Any, device: torch.device, dtype: torch.dtype | None = None) -> T
     return tensor if dtype in (None, tensor.dtype) else tensor.to(dtype)
 
 
+def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`. On the host NumPy makes it, and asks for huge pages, which are much faster to fill."""
+    if device.type != "cpu" or is_compiling():
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(shape, torch.empty(0, dtype=dtype, device=device).numpy().dtype))
+
+
 def download_ahead(batches: Iterable[tuple[T, Tensor]]) -> Iterator[tuple[T, Tensor]]:
     """Bring tagged tensors to the host, each while the GPU already works on the next."""
     in_flight: deque[tuple[T, Tensor, torch.Event]] = deque()

@@ -1,6 +1,5 @@
 """Large matrix products by the quickest BLAS of each device. They carry no gradients."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,13 +19,3 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
         total.addmm_(a, b)
     else:
         total.numpy()[:] += a.numpy() @ b.numpy()
-
-
-def scatter_about(rows: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
-    """Σ y and Σ y yᵀ for y = row − origin, for a float64 origin."""
-    if rows.is_cuda:
-        centred = rows - origin
-        return centred.sum(dim=0), centred.T @ centred
-    y = rows.numpy().astype(np.float64)
-    y -= origin.numpy()
-    return torch.from_numpy(np.ones(len(y)) @ y), torch.from_numpy(y.T @ y)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuenc.arrays import first_bad_row, send, share
+from gpuenc.arrays import first_bad_row, large_empty, send, share
 from gpuenc.threads import map_ahead
 
 Index = TypeVar("Index", slice, np.ndarray)
@@ -157,7 +157,7 @@ class Rows:
                 joined = part
                 continue
             if place.start == 0:
-                joined = part.new_empty(len(self), *part.shape[1:], device=device)
+                joined = large_empty((len(self), *part.shape[1:]), part.dtype, device)
             joined[place] = part
         return joined
 
@@ -175,8 +175,7 @@ def _loaded(stored: Tensor, dtype: torch.dtype) -> Tensor:
     if stored.dtype == dtype and stored.is_contiguous():
         stored.view(-1)[:: mmap.PAGESIZE // dtype.itemsize].sum()
         return stored
-    room = np.empty(stored.shape, f"f{dtype.itemsize}")  # NumPy asks for huge pages, which are faster to fill
-    return torch.from_numpy(room).copy_(stored)
+    return large_empty(stored.shape, dtype, stored.device).copy_(stored)
 
 
 def _as_source(data: Any) -> Any:

@@ -15,7 +15,6 @@ from gpuenc.descriptors import Descriptors
 from gpuenc.estimator import Estimator
 from gpuenc.kernels.layout import LARGE_AXES
 from gpuenc.parameters import check_flags, check_integer, check_number
-from gpuenc.products import scatter_about
 from gpuenc.rows import Rows
 
 
@@ -114,9 +113,8 @@ def _tall_axes(rows: Rows, count: int) -> tuple[Tensor, Tensor, Tensor]:
     for place, x in rows.blocks():
         if place.start == 0:  # a point near the mean keeps the digits, and saves a pass
             origin = x[:: len(x) // 256 + 1].double().mean(dim=0)
-        for part in chunks(len(x), min(4 * D, 1024), x.device):
-            sums, products = scatter_about(x[part], origin)
-            total, scatter = total + sums, scatter.add_(products)
+        sums, products = kernels.scatter_about(x, origin)
+        total, scatter = total + sums, scatter.add_(products)
     mean, scatter = origin + total / N, scatter.addr_(total, total, alpha=-1 / N)
     values, vectors = torch.linalg.eigh(scatter)
     return mean, values.flip(0), vectors.flip(1).T[:count]

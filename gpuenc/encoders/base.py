@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
-import torch
 from sklearn.base import TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from gpuenc.arrays import like, resolve_device, send
+from gpuenc.arrays import large_empty, like, resolve_device, send
 from gpuenc.chunks import batch_budget
 from gpuenc.descriptors import Descriptors, as_descriptors
 from gpuenc.encoders.regions import Pyramid, Regions
@@ -98,7 +97,7 @@ class Encoder(TransformerMixin, Estimator):
         starts = np.flatnonzero(np.diff(costs // batch_budget(device), prepend=-1)).tolist()
         if len(starts) <= 1:
             return like(self.encode(sets.to(device)), X)
-        vectors = torch.empty(len(sets), self.dimension, dtype=sets.values.dtype, device=sets.device)
+        vectors = large_empty((len(sets), self.dimension), sets.values.dtype, sets.device)
         for start, stop in zip(starts, [*starts[1:], len(sets)], strict=True):
             vectors[start:stop] = self.encode(sets[start:stop].to(device))
         return like(vectors, X)

@@ -17,6 +17,7 @@ from gpuenc.kernels.torch_bodies import (
     projection,
     regions,
     residuals,
+    scatter,
     sift,
     subset,
 )
@@ -24,6 +25,7 @@ from gpuenc.kernels.torch_bodies import lasso as _lasso
 
 orientation_cells = Primitive(sift.orientation_cells, "numba", "triton", constant=[1])
 project = Primitive(projection.project, "numba", "triton", pieces=pieces.by_rows, float64_in=["numba"])
+scatter_about = Primitive(scatter.scatter_about, "numba", float64_in=["numba"], traced=True)
 nearest = Primitive(neighbors.nearest, "numba", on_request=["triton"], float64_in=["numba"])
 sum_residuals = Primitive(
     residuals.sum_residuals, "numba", "triton", pieces=pieces.sum_residuals, float64_in=["numba"]

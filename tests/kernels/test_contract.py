@@ -189,6 +189,27 @@ def test_project(body, rng, M, D):
     np.testing.assert_array_equal(coordinates[5], bias)
 
 
+@pytest.mark.parametrize(
+    ("N", "M", "D"), [(1, 70, 15_001), (2, 70, 15_001), (200, 1003, 1100), (7, 30_001, 37)]
+)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_project_on_large_axes(body, rng, N, M, D, dtype):
+    skip_slow_interpretation(body, M, D)
+    x, origin, axes, bias = (rng.normal(size=shape).astype(dtype) for shape in ((N, D), D, (M, D), M))
+    x, origin = x + dtype(1e4), origin + dtype(1e4)
+    expected = (x.astype(float) - origin) @ axes.T + bias
+    assert distance(body(kernels.project, x, origin, axes, bias), expected) < 20 * np.finfo(dtype).eps
+
+
+@pytest.mark.parametrize(("N", "D"), [(1, 1), (47, 16), (9000, 82), (700, 300), (20, 2049)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_scatter_about(body, rng, N, D, dtype):
+    x, origin = rng.normal(1e4, size=(N, D)).astype(dtype), rng.normal(1e4, size=D)
+    sums, products = body(kernels.scatter_about, x, origin)
+    assert distance(sums, (x - origin).sum(axis=0)) < 1e-13
+    assert distance(products, np.einsum("ni,nj->ij", x - origin, x - origin)) < 1e-13
+
+
 @pytest.mark.parametrize("D", [1, 82, 300])
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_sum_residuals(body, rng, D, shuffled):

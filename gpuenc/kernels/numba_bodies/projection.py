@@ -2,7 +2,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuenc.chunks import chunks
 from gpuenc.kernels.layout import LARGE_AXES
 from gpuenc.kernels.numba_bodies.product import (
     BLOCK,
@@ -16,6 +15,7 @@ from gpuenc.kernels.numba_bodies.product import (
 )
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, padded, run, spans, view
 from gpuenc.kernels.numba_bodies.simd import STEP, load, store
+from gpuenc.kernels.numba_bodies.wide_projection import project_widely
 
 SMALL_AXES = 2**16  # values that are cheap to read again for each tile, whose rows then stay in cache
 
@@ -23,9 +23,9 @@ SMALL_AXES = 2**16  # values that are cheap to read again for each tile, whose r
 def project(x: Tensor, origin: Tensor, axes: Tensor, bias: Tensor) -> Tensor:
     dtype = view(bias).dtype
     coordinates = np.empty((len(x), len(axes)), dtype)
-    if axes.numel() > LARGE_AXES:  # a BLAS reads them without a copy
-        for rows in chunks(len(x), min(x.shape[1], 4096), x.device):
-            np.add((view(x[rows]) - view(origin)) @ view(axes).T, view(bias), out=coordinates[rows])
+    if axes.numel() > LARGE_AXES:
+        coordinates[:] = view(bias)
+        project_widely(view(x), view(origin), view(axes), coordinates)
         return torch.from_numpy(coordinates)
     panels, centre = pack(view(axes)), padded(view(origin), STEP)
     size = TILE if axes.numel() <= SMALL_AXES else BLOCK
