@@ -44,15 +44,18 @@ def _pick(
     """Places in the pool, each the one of a few draws that lowers the total squared distance most."""
     pool = pool.cpu().double()  # each pick needs the last, so a GPU would be waited for every time
     centred = pool - pool.mean(dim=0)
-    squares = centred.square().sum(dim=1)
-    weights, picks = np.ones(len(pool)), list[int]()
-    while len(picks) < limit and weights.mean() > SPENT:
+    squares, ones = centred.square().sum(dim=1, keepdim=True), centred.new_ones(len(pool), 1)
+    left = torch.cat([-2 * centred, squares, ones], dim=1).numpy()  # times `right`, the squared distances
+    right = torch.cat([centred, ones, squares], dim=1).T.contiguous()
+    weights, picks, remaining = np.ones(len(pool)), list[int](), len(pool)
+    while len(picks) < limit and remaining > SPENT * len(pool):
         candidates = _draw(weights, trials, rng)
-        drawn = torch.from_numpy(candidates)
-        apart = torch.addmm(squares + squares[drawn, None], centred[drawn], centred.T, alpha=-2)
-        outcomes = np.minimum(weights, to_numpy(apart).clip(min=0) / distances)
-        best = outcomes.sum(axis=1).argmin()
-        weights = outcomes[best]
+        outcomes = np.minimum(
+            weights, torch.from_numpy(left[candidates]).mm(right).clamp_(min=0).numpy() / distances
+        )
+        totals = outcomes.sum(axis=1)
+        best = totals.argmin()
+        weights, remaining = outcomes[best], totals[best]
         picks.append(candidates[best])
     return picks
 

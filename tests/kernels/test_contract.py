@@ -79,6 +79,12 @@ class TestMixtureMoments:
         assert (references.moments(x[150:151], *mixture)[0] > 0).mean() < 0.1
         check_moments(body, x, [487, 313], (weights, means, variances))
 
+    @pytest.mark.parametrize("takers", [[0, 1], [68, 69]])
+    def test_two_components_that_take_every_row(self, body, rng, takers):
+        _, means, _ = mixture = random_mixture(rng, 70, 16)
+        means[takers] = 20 + means[takers] / 4
+        check_moments(body, draw(rng, [part[takers] for part in mixture], 700), [700], mixture)
+
     def test_far_from_the_origin(self, body, rng, hard_mixture):
         weights, means, variances = hard_mixture
         mixture = weights, means + np.float32(1e4), variances

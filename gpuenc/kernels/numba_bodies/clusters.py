@@ -28,6 +28,7 @@ def sum_clusters(x: Tensor, segments: Segments, centers: Tensor, unit_rows: bool
         [((K,), np.int64), ((K, D), codebook.centers.dtype)],
         *(view(x), codebook, bool(unit_rows), words),
         scratch=lambda: (np.zeros((K, D)), blank(BLOCK, 1, dtype=np.int64), *codebook.scratch(1)),
+        reuse_for=(D, codebook.form),
     )
     return Clusters(sums, counts, torch.from_numpy(words))
 

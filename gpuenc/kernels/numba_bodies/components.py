@@ -5,21 +5,21 @@ import torch
 from torch import Tensor
 
 from gpuenc.kernels.numba_bodies.mixture import (
-    Candidates,
     Mixture,
     prepare,
-    score_candidates,
+    score_four,
     standard_powers,
 )
 from gpuenc.kernels.numba_bodies.product import BLOCK, copy_row, multiply
 from gpuenc.kernels.numba_bodies.ranking import clear_ranking, rank, write_indices
 from gpuenc.kernels.numba_bodies.runtime import blank, kernel, run, spans, view
 from gpuenc.kernels.numba_bodies.screening import Screen, bound, kth_best, list_reaching, quantize
+from gpuenc.kernels.numba_bodies.simd import STEP
 
 
 def likeliest(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor, k: int) -> Tensor:
     components = np.zeros((len(x), k), np.int64)
-    mixture, screen = prepare(weights, means, variances)
+    mixture, screen = prepare(weights, means, variances, screened=True)
     run(
         _likeliest,
         spans(len(x), smallest=2**22 // max(means.numel(), 2048) + BLOCK),
@@ -27,7 +27,8 @@ def likeliest(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor, k: i
         scratch=lambda: (
             blank(BLOCK, mixture.means.shape[1], dtype=mixture.means.dtype),
             blank(k, dtype=np.int64),
-            Candidates.blank(mixture),
+            blank(len(means) + STEP, dtype=np.int32),
+            blank(len(means) + STEP, dtype=mixture.means.dtype),
             *screen.scratch(len(screen.scales)),
         ),
     )
@@ -44,7 +45,8 @@ def _likeliest(
     components: np.ndarray,
     rows: np.ndarray,
     ranking: np.ndarray,
-    candidates: Candidates,
+    candidates: np.ndarray,
+    scores: np.ndarray,
     features: np.ndarray,
     block: np.ndarray,
     lengths: np.ndarray,
@@ -63,9 +65,10 @@ def _likeliest(
             cutoff = bound(screen, 0, K, products, row, lengths[row], bounds)
             if k > 1:
                 cutoff = kth_best(screen, 0, K, lengths[row], bounds, k)
-            found = list_reaching(bounds, K, cutoff, candidates.components)
-            score_candidates(rows, row * rows.shape[1], mixture, candidates, found)
+            found = list_reaching(bounds, K, cutoff, candidates)
+            for i in range(0, found, 4):  # past the end of the list lie stale but valid components
+                score_four(rows, row, rows.shape[1], mixture, candidates, scores, i)
             clear_ranking(ranking)
             for i in range(found):
-                rank(ranking, K, -candidates.scores[i], candidates.components[i])
+                rank(ranking, K, -scores[i], candidates[i])
             write_indices(ranking, K, components[first + row])

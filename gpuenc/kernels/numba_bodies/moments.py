@@ -7,19 +7,12 @@ from torch import Tensor
 
 from gpuenc.kernels.layout import Moments, Segments
 from gpuenc.kernels.numba_bodies.mixture import Mixture, prepare
-from gpuenc.kernels.numba_bodies.posteriors import (
-    BATCH,
-    Batch,
-    Shares,
-    file_batch,
-    filed,
-    pieces_for,
-    support_array,
-)
+from gpuenc.kernels.numba_bodies.posteriors import Batch, file_batch, needs_screen, pieces_for, support_array
 from gpuenc.kernels.numba_bodies.product import add_row
 from gpuenc.kernels.numba_bodies.runtime import Float, blank, helper, kernel, view
 from gpuenc.kernels.numba_bodies.screening import Screen
 from gpuenc.kernels.numba_bodies.segments import run_by_segment
+from gpuenc.kernels.numba_bodies.shares import BATCH, Shares, filed
 from gpuenc.kernels.numba_bodies.simd import LANES, STEP, load, store, zeros
 
 STRIP = 5 * LANES  # dimensions whose two sums fit in registers
@@ -33,7 +26,7 @@ def mixture_moments(
     variances: Tensor,
     support: Tensor | None = None,
 ) -> Moments:
-    (K, D), (mixture, screen) = means.shape, prepare(weights, means, variances)
+    (K, D), (mixture, screen) = means.shape, prepare(weights, means, variances, needs_screen(means, support))
     dtype = mixture.means.dtype
     sums = run_by_segment(
         _moments,
@@ -45,6 +38,7 @@ def mixture_moments(
             Batch.blank(mixture, screen, D, support),
             blank(2, len(mixture.origin), dtype=dtype),
         ),
+        reuse_for=(K, D, dtype, support is None),
     )
     return Moments(*sums)
 

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from gpuenc.kernels.layout import Segments
 from gpuenc.kernels.numba_bodies.mixture import Mixture, prepare
-from gpuenc.kernels.numba_bodies.posteriors import BATCH, Batch, file_batch, filed, pieces_for, support_array
+from gpuenc.kernels.numba_bodies.posteriors import Batch, file_batch, needs_screen, pieces_for, support_array
 from gpuenc.kernels.numba_bodies.product import copy_row
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, row_order, run, view
 from gpuenc.kernels.numba_bodies.screening import Screen
+from gpuenc.kernels.numba_bodies.shares import BATCH, filed
 from gpuenc.kernels.numba_bodies.simd import STEP, item, load, store, total, zeros
 
 
@@ -31,7 +32,7 @@ def mixture_moments_gradients(
     support: Tensor | None,
 ) -> dict[str, Tensor]:
     (K, D), count, pieces = means.shape, len(segments.offsets) - 1, pieces_for(x, means)
-    mixture, screen = prepare(weights, means, variances)
+    mixture, screen = prepare(weights, means, variances, needs_screen(means, support))
     width = len(mixture.origin)
     given = [
         np.zeros(shape, np.float32) if part is None else view(part)

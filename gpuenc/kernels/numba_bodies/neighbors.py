@@ -1,4 +1,4 @@
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,8 +43,9 @@ class Codebook(NamedTuple):
         """The rows only decide which search is quicker, so the last codebook can serve its centres again."""
         (K, D), dtype = centers.shape, centers.dtype
         small = k == 1 and D <= across_rows.MAX_WIDTH and K * max(D - 16, 1) <= 4096
+        no_axes = np.empty((0, 0, 0), dtype)
         if small:
-            return cls(padded(centers, STEP), blank(D + -D % STEP, dtype=dtype), *_nothing(dtype), D)
+            return cls(padded(centers, STEP), np.zeros(D + -D % STEP, dtype), no_axes, Screen.none(dtype), D)
         sketched = sketch.worth_planning(len(rows), K, D)
 
         def make() -> Codebook:
@@ -56,7 +57,7 @@ class Codebook(NamedTuple):
                 -0.5 * np.einsum("kd,kd->k", centred, centred),
                 dtype,
             )
-            panels = pack(axes.astype(dtype)) if len(axes) else _nothing(dtype)[0]
+            panels = pack(axes.astype(dtype)) if len(axes) else no_axes
             return cls(padded(centers, STEP), padded(origin, STEP), panels, screen, 0)
 
         return _latest.get(make, [centers], k, sketched)
@@ -75,18 +76,17 @@ class Codebook(NamedTuple):
         )
 
     @property
+    def form(self) -> tuple[Any, ...]:
+        """All that the scratch depends on."""
+        return self.centers.shape, self.centers.dtype, self.axes.shape, self.screen.panels.shape
+
+    @property
     def fewest_rows(self) -> int:
         """For a thread to be worth waking."""
         return 2**23 // max(self.centers.size, 4096) + BLOCK
 
 
 _latest: Latest[Codebook] = Latest()
-
-
-@cache
-def _nothing(dtype: np.dtype) -> tuple[np.ndarray, Screen]:
-    """Axes and a screen for a codebook without any, of the types that the kernels are compiled for."""
-    return blank(0, 0, 0, dtype=dtype), Screen.of(np.ones((1, 2)), np.zeros(1), dtype)
 
 
 def nearest(x: Tensor, centers: Tensor, k: int) -> Tensor:
@@ -100,6 +100,7 @@ def nearest(x: Tensor, centers: Tensor, k: int) -> Tensor:
             blank(BLOCK, k, dtype=np.int64),
             *codebook.scratch(k),
         ),
+        reuse_for=(k, x.shape[1], codebook.form),
     )
     return torch.from_numpy(indices)
 

@@ -93,23 +93,30 @@ def dot(left: np.ndarray, a: int, right: np.ndarray, b: int) -> float:
 @helper
 def multiply(block: np.ndarray, count: int, panels: np.ndarray, out: np.ndarray) -> None:
     """Multiply the first `count` rows of `block`, rounded up to a TILE, by the packed columns."""
-    depth, stride, out_stride = panels.shape[1], block.shape[1], out.shape[1]
-    width = lanes_in(panels, 2)
     for panel in range(len(panels)):
-        for row in range(0, count, TILE):
-            s0 = s1 = s2 = s3 = s4 = s5 = zeros(out, width)
-            for d in range(depth):
-                columns, at = load(panels, (panel * depth + d) * width, width), row * stride + d
-                s0 = multiply_add(columns, item(block, at), s0)
-                s1 = multiply_add(columns, item(block, at + stride), s1)
-                s2 = multiply_add(columns, item(block, at + 2 * stride), s2)
-                s3 = multiply_add(columns, item(block, at + 3 * stride), s3)
-                s4 = multiply_add(columns, item(block, at + 4 * stride), s4)
-                s5 = multiply_add(columns, item(block, at + 5 * stride), s5)
-            at = row * out_stride + panel * width
-            store(out, at, s0)
-            store(out, at + out_stride, s1)
-            store(out, at + 2 * out_stride, s2)
-            store(out, at + 3 * out_stride, s3)
-            store(out, at + 4 * out_stride, s4)
-            store(out, at + 5 * out_stride, s5)
+        multiply_panel(block, count, panels, panel, lanes_in(panels, 2), out)
+
+
+@helper
+def multiply_panel(
+    block: np.ndarray, count: int, panels: np.ndarray, panel: int, lanes: int, out: np.ndarray
+) -> None:
+    """The same for the first `lanes` columns of one panel."""
+    depth, width, stride, out_stride = panels.shape[1], lanes_in(panels, 2), block.shape[1], out.shape[1]
+    for row in range(0, count, TILE):
+        s0 = s1 = s2 = s3 = s4 = s5 = zeros(out, lanes)
+        for d in range(depth):
+            columns, at = load(panels, (panel * depth + d) * width, lanes), row * stride + d
+            s0 = multiply_add(columns, item(block, at), s0)
+            s1 = multiply_add(columns, item(block, at + stride), s1)
+            s2 = multiply_add(columns, item(block, at + 2 * stride), s2)
+            s3 = multiply_add(columns, item(block, at + 3 * stride), s3)
+            s4 = multiply_add(columns, item(block, at + 4 * stride), s4)
+            s5 = multiply_add(columns, item(block, at + 5 * stride), s5)
+        at = row * out_stride + panel * width
+        store(out, at, s0)
+        store(out, at + out_stride, s1)
+        store(out, at + 2 * out_stride, s2)
+        store(out, at + 3 * out_stride, s3)
+        store(out, at + 4 * out_stride, s4)
+        store(out, at + 5 * out_stride, s5)

@@ -6,7 +6,7 @@ Numba's own `parallel=True` would change torch's thread count and kill forked Da
 import contextlib
 import math
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from ctypes import addressof, c_char
 from itertools import pairwise
 from pathlib import Path
@@ -27,8 +27,9 @@ Float: TypeAlias = (
 
 # Compiled code never allocates, so its arrays need no reference counts (_nrt).
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "nsz"}, "no_cfunc_wrapper": True, "_nrt": False}
-_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "layout.py"]
+_SOURCES = [*sorted(Path(__file__).parent.rglob("*.py")), Path(__file__).parents[1] / "layout.py"]
 _REVISION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
+_idle_scratch: dict[Callable[..., None], tuple[Hashable, tuple[Any, ...]]] = {}
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -90,10 +91,20 @@ def run(
     tasks: Iterable[tuple[Any, ...]],
     *shared: Any,
     scratch: Callable[[], tuple[Any, ...]] = tuple,
+    reuse_for: Hashable = None,
     on_threads: Callable[[Callable[[], None]], None] = on_team,
 ) -> None:
-    """Call `function(*task, *shared, *scratch())` for every task, with one scratch for each thread."""
+    """Call `function(*task, *shared, *scratch())` for every task, with one scratch for each thread.
+
+    A lone task's scratch serves the next call with the same `reuse_for`, since making it can take longer.
+    """
     queue = list(tasks)
+    if len(queue) == 1 and reuse_for is not None:
+        purpose, private = _idle_scratch.pop(function, (None, ()))
+        private = private if purpose == reuse_for else scratch()
+        function(*queue[0], *shared, *private)
+        _idle_scratch[function] = reuse_for, private
+        return
     remaining = iter(queue)
 
     def drain() -> None:

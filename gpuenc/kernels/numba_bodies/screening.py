@@ -8,6 +8,7 @@ by the Cauchy-Schwarz inequality a product of F terms is off by at most RADIUS â
 """
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ from gpuenc.kernels.numba_bodies.simd import (
 )
 
 RADIUS = np.float32(32_000)
+SHORTEST = np.float32(1e-18)
 WORD = 64  # columns whose marks fit one integer
 ROUNDING = 4e-6  # relative allowance for the float32 arithmetic around the product
 
@@ -55,6 +57,12 @@ class Screen(NamedTuple):
             np.float32(RADIUS * math.sqrt(depth) + depth / 4 + 3 * ROUNDING * RADIUS**2),
         )
 
+    @staticmethod
+    @cache
+    def none(dtype: np.dtype) -> "Screen":
+        """One without columns, of the types that the kernels are compiled for."""
+        return Screen(np.empty((0, 0, 0), np.int32), np.empty(0, dtype), np.empty(0, dtype), np.float32(0))
+
     def scratch(self, columns: int) -> tuple[np.ndarray, ...]:
         """Features, their int16 block, its lengths, its products with `columns`, and one row's bounds."""
         depth, dtype = self.panels.shape[1] + 2 * STEP, self.scales.dtype
@@ -72,7 +80,7 @@ class Screen(NamedTuple):
 @helper
 def quantize(screen: Screen, features: np.ndarray, length: Float, block: np.ndarray, row: int) -> None:
     """Write `features`, whose Euclidean length is given, into a row of the int16 block."""
-    half, factor = screen.panels.shape[1], np.float32(1) / _unit(length)
+    half, factor = screen.panels.shape[1], RADIUS / max(length, SHORTEST)
     for d in range(0, half, STEP):
         pairs = int16_pairs(load(features, d, STEP) * factor, load(features, half + d, STEP) * factor)
         store(block, row * block.shape[1] + d, pairs)
@@ -115,7 +123,7 @@ def kth_best(screen: Screen, first: int, count: int, length: Float, bounds: np.n
 @helper
 def _unit(length: Float) -> Float:
     """What one step of int16 is worth in a row of this length."""
-    return max(length, np.float32(1e-18)) / RADIUS
+    return max(length, SHORTEST) * (np.float32(1) / RADIUS)
 
 
 @helper
@@ -148,12 +156,11 @@ def list_reaching(bounds: np.ndarray, count: int, cutoff: Float, columns: np.nda
 
 
 @helper
-def list_many_reaching(bounds: np.ndarray, count: int, cutoff: Float, columns: np.ndarray) -> int:
-    """`list_reaching` without a branch, for when a tenth of the columns do. LANES more places are written."""
-    found = 0
+def list_many_reaching(bounds: np.ndarray, count: int, cutoff: Float, columns: np.ndarray, found: int) -> int:
+    """`list_reaching` from place `found` on, for when a tenth of the columns do. It writes LANES more."""
     for word in range(0, count, WORD):
         bits = _reaching(bounds, word, count, cutoff)
         for shift in range(0, WORD, LANES):
-            store(columns, found, places_of_bits(bits >> shift, min(word + shift, count - 1)))
+            store(columns, found, places_of_bits(bits >> shift, word + shift))
             found += count_bits(bits >> shift & (1 << LANES) - 1)
     return found

@@ -1,6 +1,6 @@
 """Sums over segments of any lengths, with the rows shared out evenly among the threads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ def run_by_segment(
     layouts: Sequence[tuple[tuple[int, ...], DTypeLike]],
     *shared: Any,
     scratch: Callable[[], tuple[Any, ...]],
+    reuse_for: Hashable,
 ) -> list[Tensor]:
     """Call `function(start, stop, segment, spare_slot, offsets, order, *sums, *shared, *scratch())`.
 
@@ -29,7 +30,8 @@ def run_by_segment(
     count, firsts = len(offsets) - 1, offsets.searchsorted([start for start, _ in pieces], "right") - 1
     sums: list[np.ndarray] = [np.zeros((count + len(pieces) - 1, *shape), dtype) for shape, dtype in layouts]
     tasks = [(*piece, firsts[index], count + index - 1) for index, piece in enumerate(pieces)]
-    run(function, tasks, offsets, row_order(segments, pieces[-1][1]), *sums, *shared, scratch=scratch)
+    order = row_order(segments, pieces[-1][1])
+    run(function, tasks, offsets, order, *sums, *shared, scratch=scratch, reuse_for=reuse_for)
     for start, _, segment, spare_slot in tasks:
         if start > offsets[segment]:
             for array in sums:

@@ -25,6 +25,7 @@ from gpuenc.kernels.numba_bodies.simd import (
     absolute,
     item,
     load,
+    load_grid,
     maximum,
     minimum,
     sqrt,
@@ -136,11 +137,13 @@ def _band(arguments: tuple[Any, ...], bins: np.ndarray, side: int, orientations:
 
     min_mass, centre = min_contrast * f32(span * span), (side - 1) / 2 * b + 0.5
     hop, apart = step // pitch * lanes, b // pitch * lanes
+    weights = load_grid(window, 0, lanes, side * lanes, side, lanes)
     for row in range(rows):
         for column in range(columns):
             frame, corner = row * columns + column, (row * cell_columns + column) * hop
             out = values[frame] if orientations == lanes else padded
-            _describe(cells, corner, apart, apart * cell_columns, window, min_mass, root, side, lanes, out)
+            pooled = load_grid(cells, corner, apart, apart * cell_columns, side, lanes)
+            store(out, 0, _normalized(pooled * weights, min_mass, root))
             if orientations < lanes:
                 for cell in range(side * side):
                     for t in range(orientations):
@@ -222,33 +225,9 @@ def _pool_row(
 
 
 @helper
-def _describe(
-    cells: np.ndarray,
-    corner: int,
-    across: int,
-    down: int,
-    window: np.ndarray,
-    min_mass: float,
-    root: bool,
-    side: int,
-    lanes: int,
-    out: np.ndarray,
-) -> None:
-    sums: Any = zeros(cells, lanes)
-    squares = sums
-    for cell in range(side * side):
-        pooled = load(cells, corner + cell // side * down + cell % side * across, lanes)
-        histogram = pooled * load(window, cell * lanes, lanes)
-        store(out, cell * lanes, histogram)
-        sums += histogram
-        squares += histogram * histogram
-    scale = f32(1) / (np.sqrt(total(squares)) + f32(EPSILON)) if total(sums) >= min_mass else f32(0)
-    norms = zeros(cells, STEP)
-    for at in range(0, side * side * lanes, STEP):
-        clipped = minimum(load(out, at, STEP) * scale, CLIP)
-        store(out, at, clipped)
-        norms += clipped if root else clipped * clipped
-    scale = f32(1) / ((total(norms) if root else np.sqrt(total(norms))) + f32(EPSILON))
-    for at in range(0, side * side * lanes, STEP):
-        value = load(out, at, STEP) * scale
-        store(out, at, sqrt(value) if root else value)
+def _normalized(histograms: Any, min_mass: float, root: bool) -> Any:
+    scale = f32(1) / (np.sqrt(total(histograms * histograms)) + f32(EPSILON))
+    clipped = minimum(histograms * (scale if total(histograms) >= min_mass else f32(0)), CLIP)
+    if root:
+        return sqrt(clipped * (f32(1) / (total(clipped) + f32(EPSILON))))
+    return clipped * (f32(1) / (np.sqrt(total(clipped * clipped)) + f32(EPSILON)))
