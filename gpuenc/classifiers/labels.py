@@ -63,6 +63,8 @@ class Labels:
 
     def cost_factors(self, class_weight: Mapping[Any, float] | str | None) -> np.ndarray:
         """(classes, 2) factors of C in each class's problem: for the samples outside it, and inside."""
+        if class_weight is None:
+            return np.ones((len(self.classes), 2))
         if self.multilabel and class_weight == "balanced":
             return len(self) / (2 * np.column_stack([len(self) - self.sizes, self.sizes]).clip(min=1))
         labels = self.classes if self.multilabel else self.classes[self.members]

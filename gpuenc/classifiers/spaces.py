@@ -16,6 +16,7 @@ from gpuenc.rows import Rows
 
 _ROW_CHUNK_VALUES = 2**19  # small enough to stay in a CPU's cache between conversion and product
 _LARGE_CHUNK_VALUES = 2**25
+_SMALL_WORK = 2**22  # multiplications, which take no longer than the calls of a few conjugate gradients
 # The solver magnifies the Gram matrix's rounding by cost × squared norm. Up to here float32 does no harm.
 _FLOAT32_LIMIT = 256
 
@@ -51,6 +52,10 @@ class Space(ABC):
     def solve_hessian(self, curvature: Tensor, vector: Tensor) -> Tensor:
         """(I + Σ curvatureᵢ xᵢxᵢᵀ)⁻¹ vector, for one vector and (N,) curvatures."""
 
+    def solve_small_hessians(self, curvatures: Tensor, vectors: Tensor) -> Tensor | None:
+        """The same for K problems in one batch, or None unless that is quicker than any iteration."""
+        return None
+
     @abstractmethod
     def rounds_per_factorization(self, n_active: int) -> int:
         """The cost of `solve_hessian` with this many non-zero curvatures, in Hessian products."""
@@ -71,9 +76,13 @@ class FeatureSpace(Space):
         self._only_chunk = self._extend(rows.whole()) if len(rows) <= self.chunk_rows else None
 
     def scores(self, vectors: Tensor) -> Tensor:
+        if self._only_chunk is not None:
+            return vectors @ self._only_chunk.T
         return torch.cat([vectors @ chunk.T for _, chunk in self._chunks()], dim=1)
 
     def combine(self, amounts: Tensor) -> Tensor:
+        if self._only_chunk is not None:
+            return amounts @ self._only_chunk
         total = amounts.new_zeros(len(amounts), self.size)
         for start, chunk in self._chunks():
             total.addmm_(amounts.narrow(1, start, len(chunk)), chunk)
@@ -89,6 +98,14 @@ class FeatureSpace(Space):
             hessian.addmm_(chunk.T, chunk)
         return _solve_positive_definite(hessian, vector)
 
+    def solve_small_hessians(self, curvatures: Tensor, vectors: Tensor) -> Tensor | None:
+        work = vectors.numel() * self.size * (len(self.rows) + self.size)
+        if self._only_chunk is None or work > _SMALL_WORK:
+            return None
+        hessians = (self._only_chunk.T.contiguous() * curvatures.unsqueeze(1)) @ self._only_chunk
+        hessians.diagonal(dim1=1, dim2=2).add_(1)
+        return _solve_positive_definite(hessians, vectors)
+
     def rounds_per_factorization(self, n_active: int) -> int:
         return (2 * n_active + self.size // 3) * self.size // (4 * len(self.rows))
 
@@ -97,9 +114,6 @@ class FeatureSpace(Space):
         return vectors[:, :-1].contiguous(), vectors[:, -1].contiguous()
 
     def _chunks(self) -> Iterator[tuple[int, Tensor]]:
-        if self._only_chunk is not None:
-            yield 0, self._only_chunk
-            return
         for place, block in self.rows.blocks():
             for start in range(0, len(block), self.chunk_rows):
                 yield place.start + start, self._extend(block[start : start + self.chunk_rows])
@@ -158,10 +172,11 @@ class SampleSpace(Space):
 
 
 def _solve_positive_definite(matrix: Tensor, vector: Tensor) -> Tensor:
-    """Solve by Cholesky, raising the diagonal in place if rounding has cost `matrix` its definiteness."""
+    """Solve one or a batch by Cholesky, raising in place a diagonal where rounding has cost definiteness."""
     factor, failed = torch.linalg.cholesky_ex(matrix)
     for lift in (1e-14, 1e-11, 1e-8):
-        if failed:
-            matrix.diagonal().mul_(1 + lift)
-            factor, failed = torch.linalg.cholesky_ex(matrix)
-    return torch.cholesky_solve(vector[:, None], factor)[:, 0]
+        if not failed.any():
+            break
+        matrix.diagonal(dim1=-2, dim2=-1)[failed > 0] *= 1 + lift
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+    return torch.cholesky_solve(vector.unsqueeze(-1), factor).squeeze(-1)

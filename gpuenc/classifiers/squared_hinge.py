@@ -14,6 +14,7 @@ from gpuenc.classifiers.spaces import Space
 _LINE_SEARCH_STEPS = 60
 
 
+@torch.inference_mode()  # which makes each of many small calls cheaper
 def minimize(
     space: Space, signs: Tensor, costs: Tensor, tol: float, max_iter: int, start: Tensor | None = None
 ) -> tuple[Tensor, int, bool]:
@@ -21,30 +22,34 @@ def minimize(
 
     Returns the solutions as vectors of `space`, the number of steps, and whether all converged.
     """
-    solutions = signs.new_zeros(len(signs), space.size) if start is None else start.clone()
-    unsolved = torch.arange(len(signs), device=signs.device)
+    w = signs.new_zeros(len(signs), space.size) if start is None else start
+    solutions, unsolved = torch.empty_like(w), torch.arange(len(signs), device=signs.device)
     slack = torch.ones_like(signs) if start is None else 1 - signs * space.scores(start)
+    bends = 2 * costs
     for n_steps in range(max_iter + 1):
-        w = solutions[unsolved]
-        curvature = 2 * costs * (slack > 0)
-        gradient = w - space.combine(curvature * slack * signs)
+        curvature = _where_positive(slack, bends)
+        pull = curvature * slack
+        gradient = w - space.combine(pull * signs)
         # Half the squared gradient is the duality gap, so this bounds the objective's relative error by tol².
-        twice_objective = space.inner(w, w, signs * (1 - slack)) + vecdot(curvature, slack**2)
-        going = ~(space.inner(gradient, gradient) <= tol**2 * twice_objective)
-        if n_steps == max_iter or not going.any():
+        twice_objective = space.inner(w, w, signs.addcmul(signs, slack, value=-1)) + vecdot(pull, slack)
+        solved = space.inner(gradient, gradient) <= tol**2 * twice_objective
+        if (n_solved := int(solved.sum())) == len(solved) or n_steps == max_iter:
             break
-        unsolved, w, signs, costs, slack, curvature, gradient = (
-            part[going] for part in (unsolved, w, signs, costs, slack, curvature, gradient)
-        )
+        if n_solved:
+            solutions[unsolved], going = w, (~solved).nonzero()[:, 0]
+            unsolved, w, signs, bends, slack, curvature, gradient = (
+                part.index_select(0, going)
+                for part in (unsolved, w, signs, bends, slack, curvature, gradient)
+            )
         step = _newton_step(space, curvature, gradient)
         scores = space.scores(step)
         gain = signs * scores
         length = _line_search(
-            space.inner(w, step, scores), space.inner(step, step, scores), costs, slack, gain
+            space.inner(w, step, scores), space.inner(step, step, scores), bends, slack, gain
         )
-        solutions[unsolved] = w + length * step
-        slack = slack - length * gain
-    return solutions, n_steps, not going.any()
+        w, slack = w.addcmul(length, step), slack.addcmul(length, gain, value=-1)
+    solutions[unsolved] = w
+    return solutions, n_steps, n_solved == len(solved)
 
 
 def _newton_step(space: Space, curvature: Tensor, gradient: Tensor) -> Tensor:
@@ -53,6 +58,8 @@ def _newton_step(space: Space, curvature: Tensor, gradient: Tensor) -> Tensor:
     Conjugate gradients serve all problems with one matrix product a round, but crawl on badly scaled
     data. They get as much work as factorising would take; what they leave unsolved is factorised.
     """
+    if (exact := space.solve_small_hessians(curvature, gradient)) is not None:
+        return -exact
     step = torch.zeros_like(gradient)
     going = torch.ones_like(gradient[:, 0], dtype=torch.bool)
     residual = direction = -gradient
@@ -80,7 +87,7 @@ def _newton_step(space: Space, curvature: Tensor, gradient: Tensor) -> Tensor:
 
 
 def _line_search(
-    w_dot_step: Tensor, step_dot_step: Tensor, costs: Tensor, slack: Tensor, gain: Tensor
+    w_dot_step: Tensor, step_dot_step: Tensor, bends: Tensor, slack: Tensor, gain: Tensor
 ) -> Tensor:
     """The (K, 1) best step lengths, where a unit step takes `gain` off each sample's slack.
 
@@ -88,15 +95,20 @@ def _line_search(
     """
     length = torch.ones_like(w_dot_step)
     low, high = torch.zeros_like(length), torch.full_like(length, torch.inf)
-    rate = 2 * costs * gain
+    rate = bends * gain
     for _ in range(_LINE_SEARCH_STEPS):
-        left = torch.addcmul(slack, length[:, None], gain, value=-1)
-        pull = rate * (left > 0)
-        slope = w_dot_step + length * step_dot_step - vecdot(pull, left)
-        guess = length - slope / (step_dot_step + vecdot(pull, gain))
-        low, high = torch.where(slope < 0, length, low), torch.where(slope < 0, high, length)
+        pull = _where_positive(slack.addcmul(length.unsqueeze(1), gain, value=-1), rate)
+        guess = (vecdot(pull, slack) - w_dot_step) / (vecdot(pull, gain) + step_dot_step)
         settled = (guess - length).abs() <= 1e-9 * length
-        length = torch.where(settled | ((low < guess) & (guess < high)), guess, (low + high) / 2)
         if settled.all():
+            length = guess
             break
-    return length[:, None]
+        short = guess > length
+        low, high = length.where(short, low), high.where(short, length)
+        length = guess.where(settled | ((low < guess) & (guess < high)), (low + high) / 2)
+    return length.unsqueeze(1)
+
+
+def _where_positive(slack: Tensor, values: Tensor) -> Tensor:
+    """`values * (slack > 0)`, without the slow passage through booleans."""
+    return slack.sign().relu_().mul_(values)

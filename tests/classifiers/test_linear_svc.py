@@ -94,15 +94,25 @@ def test_matches_scikit_learn(shape, n_classes, parameters, device):
 
 
 @shapes
-@pytest.mark.parametrize("rounds", [0, 1000], ids=["factorised", "conjugate gradients"])
-def test_either_newton_step_reaches_the_minimum_within_tol(shape, rounds, monkeypatch, device):
+@pytest.mark.parametrize("rounds", [None, 0, 1000], ids=["batched", "factorised", "conjugate gradients"])
+def test_each_newton_step_reaches_the_minimum_within_tol(shape, rounds, monkeypatch, device):
     for space in (spaces.FeatureSpace, spaces.SampleSpace):
-        monkeypatch.setattr(space, "rounds_per_factorization", lambda self, n_active: rounds)
+        monkeypatch.setattr(space, "rounds_per_factorization", lambda self, n_active: rounds or 0)
+    if rounds is not None:
+        monkeypatch.setattr(spaces, "_SMALL_WORK", 0)
     X, y = blobs(shape, dtype=np.float64)
     X[-10:] = X[:10]  # under other labels, and the Gram matrix is singular
     model = LinearSVC(C=10, tol=1e-5, device=device).fit(X, y)
     assert (objectives(model, X, y) <= objectives(liblinear(X, y, C=10), X, y) * (1 + 1e-10)).all()
     assert model.n_iter_ < 20
+
+
+def test_a_batch_lifts_only_the_matrix_that_is_not_definite(device):
+    matrices = np.array([[[1, 1], [1, 1 - 1e-9]], [[1, 1], [1, 1 + 1e-9]]])
+    vectors = np.array([[2.0, 2.0], [1.0, 0.0]])
+    found = spaces._solve_positive_definite(*(torch.tensor(x, device=device) for x in (matrices, vectors)))
+    np.testing.assert_allclose(matrices[0] @ found[0].cpu().numpy(), vectors[0], rtol=1e-6)
+    np.testing.assert_allclose(found[1].cpu(), np.linalg.solve(matrices[1], vectors[1]), rtol=1e-6)
 
 
 @shapes
