@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from sklearn import config_context
 from sklearn.svm import SVC
 from sklearn.utils import Tags
 from torch import Tensor
@@ -21,6 +22,7 @@ from gpuenc.parameters import check_choice, check_number
 from gpuenc.products import product
 
 _SCORING_VALUES = 2**24
+_MIN_THREADED = 400  # samples; with fewer, SVC spends most of its time in Python, holding the GIL
 
 
 def _hellinger(a: Tensor, b: Tensor) -> Tensor:
@@ -95,7 +97,8 @@ class KernelSVC(Classifier):
     def _train(self, gram: np.ndarray, labels: Labels, C: float) -> tuple[np.ndarray, np.ndarray]:
         """The (problems, N) weights of the samples, and the intercepts."""
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # SVC is serial, and releases the GIL
-            solutions = pool.map(partial(self._solve, gram, C), labels.inside(labels.positives))
+            mapper: Callable[..., Iterator[Any]] = pool.map if len(gram) >= _MIN_THREADED else map
+            solutions = mapper(partial(self._solve, gram, C), labels.inside(labels.positives))
             weights, intercepts = map(np.array, zip(*solutions, strict=True))
         return weights, intercepts
 
@@ -103,7 +106,9 @@ class KernelSVC(Classifier):
         if inside.all() or not inside.any():  # SVC refuses a label that all samples have, or none
             return np.zeros(len(gram)), 1.0 if inside.any() else -1.0
         # Without a seed of its own, SVC would draw one from NumPy's global generator.
-        solver = SVC(C=C, kernel="precomputed", tol=self.tol, random_state=0).fit(gram, inside)
+        solver = SVC(C=C, kernel="precomputed", tol=self.tol, random_state=0)
+        with config_context(skip_parameter_validation=True):  # `check_parameters` has seen them
+            solver.fit(gram, inside)
         weights = np.zeros(len(gram))
         weights[solver.support_] = solver.dual_coef_[0]
         return weights, solver.intercept_[0]

@@ -5,6 +5,7 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.svm import SVC
 
 import gpuenc as ge
+from gpuenc.classifiers import kernel_svc
 
 TERMS = {
     "intersection": np.minimum,
@@ -19,9 +20,11 @@ def histograms(rng, classes, count=90):
     return (counts / counts.sum(axis=1, keepdims=True)).astype(np.float32), labels
 
 
+@pytest.mark.parametrize("min_threaded", [0, 1000], ids=["threads", "serial"])
 @pytest.mark.parametrize("classes", [2, 4])
 @pytest.mark.parametrize("kernel", TERMS)
-def test_scores_are_those_of_one_svc_for_each_class(rng, device, kernel, classes):
+def test_scores_are_those_of_one_svc_for_each_class(rng, device, kernel, classes, min_threaded, monkeypatch):
+    monkeypatch.setattr(kernel_svc, "_MIN_THREADED", min_threaded)
     x, y = histograms(rng, classes)
     gram = np.array([TERMS[kernel](row, x[:60]).sum(axis=1) for row in x.astype(float)])
     reference = OneVsRestClassifier(SVC(C=10, kernel="precomputed", tol=1e-6)).fit(gram[:60], y[:60])
