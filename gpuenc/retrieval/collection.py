@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from gpuenc.retrieval.codes import Codes
 from gpuenc.retrieval.rows import UnitRows
 
 QUERY_VALUES = 2**26  # the queries that share one pass over the collection
+CACHED_QUERY_VALUES = 2**17  # queries that stay in cache while the rows pass; more need a matrix product
+QUERIES_PER_VALUE = 4  # of a row; with more, ranking is the main work, and faiss does that in parallel
 MIN_SHORTLIST, SHORTLIST_PER_MATCH = 200, 20
 
 Found = tuple[np.ndarray, np.ndarray]  # (queries, top) scores and places
@@ -86,22 +89,39 @@ class Collection:
 
     def _best(self, queries: np.ndarray, top: int, among: np.ndarray | None, advance: Any = None) -> Found:
         """The exact best for unit queries, among all rows or some. Equal scores are in the rows' order."""
-        best = self._faiss.ResultHeap(len(queries), top, keep_max=True)
+        with self._one_thread():
+            best = self._faiss.ResultHeap(len(queries), top, keep_max=True)
         for count, scores, places in self._candidates(queries, top, among):
-            best.add_result(scores, places)
+            with self._one_thread():  # unlike `add_result`, this takes one list of places for all queries
+                best.add_result_subset(np.arange(len(queries)), scores, places)
             if advance is not None:
                 advance(len(queries) * count)
-        best.finalize()
+        with self._one_thread():
+            best.finalize()
         order = np.lexsort((best.I, -best.D))
         return np.take_along_axis(best.D, order, 1).clip(-1, 1), np.take_along_axis(best.I, order, 1)
+
+    @contextmanager
+    def _one_thread(self) -> Iterator[None]:
+        """After even a short task, faiss's threads would spin beside torch's. The limit binds this thread."""
+        threads = self._faiss.omp_get_max_threads()
+        self._faiss.omp_set_num_threads(1)
+        try:
+            yield
+        finally:
+            self._faiss.omp_set_num_threads(threads)
 
     def _candidates(
         self, queries: np.ndarray, top: int, among: np.ndarray | None
     ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """For each block: its number of rows, and the scores and places of some that include its best."""
-        if len(queries) == 1:
-            for places, cosines in self._rows.cosines(queries[0], among):
-                yield len(places), cosines[None], places[None]
+        """For each block: its number of rows, and the scores and places of some that include its best.
+
+        Places that are the same for all queries are listed once.
+        """
+        few = queries.size <= CACHED_QUERY_VALUES and len(queries) <= QUERIES_PER_VALUE * self.width
+        if len(queries) == 1 or few:
+            for places, cosines in self._rows.cosines(queries, among):
+                yield len(places), cosines, places
             return
         for places, block in self._rows.blocks(among):
             scores, found = self._faiss.knn(

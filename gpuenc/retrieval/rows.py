@@ -12,7 +12,8 @@ from gpuenc.arrays import share, to_numpy
 from gpuenc.io.vectors import read_vectors
 
 BLOCK_VALUES = 2**22
-CACHED_VALUES = 2**19  # a block that a second pass finds in the cache
+CACHED_VALUES = 2**19  # a block that is still in the cache after it has been copied
+BLOCK_SCORES = 2**20
 SAMPLED_ROWS = 64
 
 
@@ -39,25 +40,34 @@ class UnitRows:
         self, places: np.ndarray | None = None, values: int | None = None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """(places, rows) for all rows or for those at `places`, with about `values` values at a time."""
-        for part, rows, lengths in self._measured(places, values or BLOCK_VALUES):
-            yield part, np.divide(rows, lengths[:, None], order="C")
+        for part, rows in self._singles(places, values or BLOCK_VALUES):
+            with np.errstate(over="ignore"):
+                squares = np.vecdot(rows, rows)
+            yield part, np.divide(rows, self._lengths(part, squares)[:, None], order="C")
 
     def cosines(
-        self, query: np.ndarray, places: np.ndarray | None
+        self, queries: np.ndarray, places: np.ndarray | None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """(places, their cosines to one unit query). Scaling the rows would cost more than this product."""
-        for part, rows, lengths in self._measured(places, CACHED_VALUES):
-            yield part, np.vecdot(rows, query) / lengths
+        """(places, their cosines to some unit queries). Scaling the rows would cost more than a product."""
+        from gpuenc.retrieval.products import TILE, squares_and_products  # loads Numba
 
-    def _measured(self, places: np.ndarray | None, values: int) -> Iterator[tuple[np.ndarray, ...]]:
-        """Places, their rows in float32, and the rows' lengths, or 1 for zeros."""
+        viewed = isinstance(self._rows, np.ndarray) and self._rows.dtype == np.float32
+        values = min(BLOCK_VALUES if viewed else CACHED_VALUES, BLOCK_SCORES // len(queries) * self.width)
+        for part, rows in self._singles(places, max(values, TILE * self.width)):
+            squares, products = squares_and_products(rows, queries)
+            yield part, np.divide(products, self._lengths(part, squares), out=products)
+
+    def _singles(self, places: np.ndarray | None, values: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for part, rows in self._read(places, values):
             with np.errstate(over="ignore"):
                 rows = np.asarray(rows, np.float32)
-                lengths = np.sqrt(np.vecdot(rows, rows))
-            if len(bad := part[~np.isfinite(lengths)]):
-                raise ValueError(f"{self._noun} {self.ids[bad[0]]!r} holds NaN, infinity or a huge value")
-            yield part, rows, np.where(lengths > 0, lengths, 1)
+            yield part, rows
+
+    def _lengths(self, places: np.ndarray, squares: np.ndarray) -> np.ndarray:
+        """The lengths of the rows at `places`, or 1 for zeros."""
+        if len(bad := places[~np.isfinite(squares)]):
+            raise ValueError(f"{self._noun} {self.ids[bad[0]]!r} holds NaN, infinity or a huge value")
+        return np.where(squares > 0, np.sqrt(squares), 1)
 
     def spread(self, count: int) -> np.ndarray:
         """The places of at most `count` rows, evenly from the first to the last."""

@@ -35,9 +35,12 @@ class LazyRows:
         return block
 
 
+@pytest.mark.parametrize("cached", [0, 10**6], ids=["by faiss", "row by row"])
 @pytest.mark.parametrize(("width", "block", "top"), [(2, 1, 3), (7, 9, 20), (256, 64, 1), (33, 1000, 500)])
-def test_exact_search_ranks_by_cosine_for_any_block_size(rng, monkeypatch, width, block, top):
-    monkeypatch.setattr(rows, "BLOCK_VALUES", block * width)
+def test_exact_search_ranks_by_cosine_for_any_block_size(rng, monkeypatch, width, block, top, cached):
+    monkeypatch.setattr(collection, "CACHED_QUERY_VALUES", cached)
+    for limit in ("BLOCK_VALUES", "CACHED_VALUES"):
+        monkeypatch.setattr(rows, limit, block * width)
     monkeypatch.setattr(collection, "QUERY_VALUES", 20_000)
     vectors = rng.normal(size=(100, width)) * rng.lognormal(0, 3, size=(100, 1))
     vectors[5] = 0
@@ -55,13 +58,38 @@ def test_stored_ids_stay_text_and_ties_keep_their_order(tmp_path):
     assert scores.tolist() == [[1, 1, 0, -1], [0, 0, 0, 0]]
 
 
+@pytest.mark.parametrize("asked", [1, 9])
+@pytest.mark.parametrize(("count", "width"), [(1, 3), (7, 47), (3001, 1003)])
+def test_copies_tie_exactly_wherever_they_lie(rng, asked, count, width):
+    vectors = np.asfortranarray(np.tile(noise(rng, 1, width), (count, 1)))
+    queries = noise(rng, asked, width)
+    ids, scores = ge.open_collection(vectors).search(queries, count)
+    assert ids == [list(range(count))] * asked
+    assert_allclose(scores, cosines(queries, vectors), atol=1e-6)
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.inf, 1e30])
+def test_each_search_sees_the_matrix_as_it_is_now(rng, bad):
+    vectors, query = noise(rng, 999, 40), noise(rng, 1, 40)
+    opened, threads = ge.open_collection(vectors), torch.get_num_threads()
+    opened.search(query)
+    vectors[998] = query
+    assert opened.search(query, 1).ids == [[998]]
+    vectors[997, 39] = bad
+    with pytest.raises(ValueError, match="vector 997 holds NaN, infinity or a huge value"):
+        opened.search(query)
+    assert torch.get_num_threads() == threads
+
+
 def test_lazy_half_precision_rows_are_streamed_or_shortlisted(rng, tmp_path, monkeypatch):
     vectors = (100 * rng.normal(size=(20_000, 128))).astype(np.float16)  # their squares overflow float16
     lazy, queries = LazyRows(vectors), vectors[[7, 19_999]]
     monkeypatch.setattr(rows, "read_vectors", lambda _: (range(len(lazy)), lazy))
-    monkeypatch.setattr(rows, "BLOCK_VALUES", 2**15)
+    for limit in ("BLOCK_VALUES", "CACHED_VALUES"):
+        monkeypatch.setattr(rows, limit, 2**15)
     (tmp_path / "shards").mkdir()
     opened = ge.open_collection(tmp_path / "shards")
+    ge.open_collection(queries).search(queries)  # loads the compiled code
     tracemalloc.start()
     exact = opened.search(queries, 1)
     peak = tracemalloc.get_traced_memory()[1]
