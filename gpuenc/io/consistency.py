@@ -1,6 +1,5 @@
 """Whether a model's arrays fit each other and its settings. The compiled kernels take that on trust."""
 
-import inspect
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from gpuenc.arrays import MAX_MAGNITUDE
 from gpuenc.estimator import Estimator
-from gpuenc.io.schema import is_fitted_attribute
+from gpuenc.io.schema import is_fitted_attribute, parameters_of
 from gpuenc.parameters import check_flags, check_integer, check_number
 
 
@@ -127,9 +126,9 @@ def _reset_unread(estimator: Any) -> None:
     unread = {name for kind in _class_names(estimator) for name in _FOR_FITTING.get(kind, ())}
     if getattr(estimator, "assignment", None) != "soft":
         unread.add("sigma")
-    for name, parameter in inspect.signature(type(estimator)).parameters.items():
+    for name, default in parameters_of(estimator.__class__).items():
         if name in unread:
-            setattr(estimator, name, parameter.default)
+            setattr(estimator, name, default)
 
 
 def _check(estimator: Any) -> None:

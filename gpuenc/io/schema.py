@@ -7,6 +7,7 @@ attributes, and point to arrays that are kept outside the JSON.
 import inspect
 import os
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ def describe(value: Any, arrays: dict[str, np.ndarray], name: str = "model") -> 
         case np.random.RandomState():
             return {"generator": describe(value.get_state(), arrays, name)}
         case BaseEstimator() if (kind := type(value).__name__) in CLASS_NAMES and type(value) is _class(kind):
-            keys = [*_parameters(type(value)), *filter(is_fitted_attribute, vars(value))]
+            keys = [*parameters_of(type(value)), *filter(is_fitted_attribute, vars(value))]
             parts = {key: describe(getattr(value, key), arrays, f"{name}.{key}") for key in keys}
             return {"class": kind, **parts}
     raise TypeError(
@@ -72,6 +73,8 @@ def build(data: Any, device: Device = "auto", arrays: dict[str, np.ndarray] | No
     Each array is taken out of `arrays`, so that a short header cannot multiply a large one.
     """
     match data:
+        case None | int() | float() | str():  # most values, which need not try every pattern
+            return data
         case list():
             return [build(part, device, arrays) for part in data]
         case {"class": kind, **table}:
@@ -97,7 +100,7 @@ def build(data: Any, device: Device = "auto", arrays: dict[str, np.ndarray] | No
 def _build_estimator(
     kind: type, table: dict[Any, Any], device: Device, arrays: dict[str, np.ndarray] | None
 ) -> Any:
-    parameters = _parameters(kind)
+    parameters = parameters_of(kind)
     for key in table:
         if key not in parameters and (arrays is None or not is_fitted_attribute(key)):
             raise ValueError(f"{kind.__name__} has no parameter {key!r}; it has {', '.join(parameters)}")
@@ -123,8 +126,11 @@ def _class(name: Any) -> type:
     return Pipeline if name == "Pipeline" else getattr(gpuenc, name)
 
 
-def _parameters(kind: type) -> list[str]:
-    return [name for name in inspect.signature(kind).parameters if name not in _LOCAL_PARAMETERS]
+@cache
+def parameters_of(kind: type) -> Mapping[str, Any]:
+    """The parameters that a file may hold, with their defaults."""
+    parameters = inspect.signature(kind).parameters
+    return {name: parameters[name].default for name in parameters if name not in _LOCAL_PARAMETERS}
 
 
 def is_fitted_attribute(name: str) -> bool:
