@@ -8,6 +8,9 @@ from typer import Typer
 
 from gpuenc.cli import about, encode, evaluate, fit, predict, search
 
+_IMPORTED_OBJECTS = 600_000  # about what torch, scikit-learn and Numba bring
+_NEW_OBJECTS = 100_000  # between searches for cycles
+
 app = Typer(
     help="Turn images into Fisher vectors and classifiers, on a GPU or a CPU. Start with `gpuenc demo`.",
     add_completion=False,
@@ -27,7 +30,13 @@ app.command()(search.search)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    if arguments is None:  # the process is ours; searching torch's modules for cycles would take a second
-        gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
+    if arguments is None:  # the process is ours
+        _collect_seldom()
     app(arguments, prog_name="gpuenc")
+
+
+def _collect_seldom() -> None:
+    """Searching torch's modules for cycles would take a second, so the first search waits for the imports."""
+    gc.set_threshold(_IMPORTED_OBJECTS + _NEW_OBJECTS)
+    gc.callbacks.append(lambda *_: gc.set_threshold(_NEW_OBJECTS))
+    atexit.register(gc.freeze)

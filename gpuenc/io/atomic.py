@@ -2,7 +2,6 @@
 
 import os
 import re
-import secrets
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -36,7 +35,7 @@ class Draft:
 
     def __init__(self, target: Path) -> None:
         self.target = target
-        self.path = target.with_name(f".gpuenc-{secrets.token_hex(8)}-{target.name[:40]}.partial")
+        self.path = target.with_name(f".gpuenc-{os.urandom(8).hex()}-{target.name[:40]}.partial")
         self.file: BinaryIO = self.path.open("xb")
 
     def finish(self) -> None:
