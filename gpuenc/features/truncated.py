@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any
 
@@ -13,6 +13,7 @@ from gpuenc.features.precision import at_precision
 from gpuenc.io.weights import Weights
 
 PROBE_SIDE = 224  # every usual patch size divides it
+_MIN_PACKED = 2**17  # weights of a convolution; fewer are quickly reordered
 
 
 class _Reached(BaseException):
@@ -52,6 +53,8 @@ class Truncated:
             for part in module.modules():
                 if type(part) is nn.Linear:
                     vars(part)["forward"] = partial(_linear_by_onednn, part)
+                elif type(part) is nn.Conv2d and layout == torch.channels_last and _worth_packing(part):
+                    vars(part).setdefault("forward", _PackedConvolution(part))
 
         side, shape = self._first_fit([PROBE_SIDE, *_declared_sides(module), *sides])
         self._read_layout(side, shape)
@@ -182,3 +185,27 @@ def _linear_by_onednn(layer: nn.Linear, input: Tensor) -> Tensor:
     if torch.is_autocast_enabled("cpu") or input.ndim < 2:
         return nn.functional.linear(input, layer.weight, layer.bias)
     return torch.ops.mkldnn._linear_pointwise(input.contiguous(), layer.weight, layer.bias, "none", [], "")
+
+
+def _worth_packing(layer: nn.Conv2d) -> bool:
+    """A weight that is not a parameter is made anew for each call, as by `weight_norm` or pruning."""
+    plain = layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+    large = layer.kernel_size != (1, 1) and layer.weight.numel() >= _MIN_PACKED
+    return plain and large and isinstance(layer.weight, nn.Parameter)
+
+
+class _PackedConvolution:
+    """Keeps the weights in oneDNN's order. torch reorders them in each call: half a small picture's time."""
+
+    def __init__(self, layer: nn.Conv2d) -> None:
+        self._layer, self._geometry = layer, (layer.padding, layer.stride, layer.dilation, layer.groups)
+
+    @cached_property
+    def _weight(self) -> Tensor:
+        return torch.ops.mkldnn._reorder_convolution_weight(self._layer.weight, *self._geometry)
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if torch.is_autocast_enabled("cpu") or input.ndim != 4:
+            return nn.Conv2d.forward(self._layer, input)
+        convolve = torch.ops.mkldnn._convolution_pointwise
+        return convolve(input, self._weight, self._layer.bias, *self._geometry, "none", [], "")

@@ -324,6 +324,30 @@ def test_a_pruned_network_gives_its_own_maps(picture):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"padding": (2, 1), "stride": (1, 2), "dilation": 2},
+        {"bias": False},
+        {"padding": "same"},
+        {"padding": 1, "padding_mode": "reflect"},
+        {"groups": 2},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("pruned", [False, True])
+def test_large_convolutions_give_their_own_maps(picture, options, pruned, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    network = nn.Sequential(nn.Conv2d(3, 128, 8, stride=8), nn.Conv2d(128, 256, 3, **options))
+    if pruned:
+        prune.l1_unstructured(network[1], "weight", 0.5)
+    features = ge.DeepFeatures(network, device="cpu").fit()
+    for part in (picture, picture[:48, :56]):
+        assert distance(features.transform([part])[0], rows_of(network(normalised(part)))) < SAME
+    rough = features.set_params(precision="bfloat16").transform([part])[0]
+    assert SAME < distance(rough, rows_of(network(normalised(part)))) < 0.05
+
+
 def test_networks_that_cannot_be_read_as_they_are_say_what_to_do(picture):
     with pytest.raises(ValueError, match="one `mean` and one `std` if it takes grey"):
         ge.DeepFeatures(nn.Conv2d(1, 4, 3)).transform([picture])
