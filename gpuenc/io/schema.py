@@ -58,7 +58,7 @@ def describe(value: Any, arrays: dict[str, np.ndarray], name: str = "model") -> 
         case np.random.RandomState():
             return {"generator": describe(value.get_state(), arrays, name)}
         case BaseEstimator() if (kind := type(value).__name__) in CLASS_NAMES and type(value) is _class(kind):
-            keys = [*parameters_of(type(value)), *filter(is_fitted_attribute, vars(value))]
+            keys = [*parameters_of(_class(kind)), *filter(is_fitted_attribute, vars(value))]
             parts = {key: describe(getattr(value, key), arrays, f"{name}.{key}") for key in keys}
             return {"class": kind, **parts}
     raise TypeError(
