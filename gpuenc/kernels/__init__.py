@@ -12,6 +12,7 @@ from gpuenc.kernels.torch_bodies import (
     gram,
     graphs,
     locality,
+    matching,
     moments,
     neighbors,
     projection,
@@ -47,6 +48,7 @@ unit_regions = Primitive(regions.unit_regions, "numba", float64_in=["numba"], tr
 densest_subset = Primitive(subset.densest_subset, "numba", "triton")
 solve_locally = Primitive(locality.solve_locally, "numba", "triton", pieces=pieces.solve_locally)
 additive_gram = Primitive(gram.additive_gram, "numba", "triton", pieces=pieces.additive_gram)
+squares_and_products = Primitive(matching.squares_and_products, "numba", traced=True)
 lasso = Primitive(_lasso.lasso, "numba", on_request=["triton"], constant=[1, 2])
 nearest_within = Primitive(graphs.nearest_within, "numba")
 hessian_blocks = Primitive(graphs.hessian_blocks, "numba", constant=[0])

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from gpuenc.arrays import share, to_numpy
+from gpuenc import kernels
+from gpuenc.arrays import as_float, share, to_numpy
 from gpuenc.io.vectors import read_vectors
 
 BLOCK_VALUES = 2**22
 CACHED_VALUES = 2**19  # a block that is still in the cache after it has been copied
 BLOCK_SCORES = 2**20
+FEWEST_ROWS = 4  # in a block, since so many share each reading of a query
 SAMPLED_ROWS = 64
 
 
@@ -49,12 +51,10 @@ class UnitRows:
         self, queries: np.ndarray, places: np.ndarray | None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """(places, their cosines to some unit queries). Scaling the rows would cost more than a product."""
-        from gpuenc.retrieval.products import TILE, squares_and_products  # loads Numba
-
         viewed = isinstance(self._rows, np.ndarray) and self._rows.dtype == np.float32
         values = min(BLOCK_VALUES if viewed else CACHED_VALUES, BLOCK_SCORES // len(queries) * self.width)
-        for part, rows in self._singles(places, max(values, TILE * self.width)):
-            squares, products = squares_and_products(rows, queries)
+        for part, rows in self._singles(places, max(values, FEWEST_ROWS * self.width)):
+            squares, products = map(to_numpy, kernels.squares_and_products(as_float(rows), as_float(queries)))
             yield part, np.divide(products, self._lengths(part, squares), out=products)
 
     def _singles(self, places: np.ndarray | None, values: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -82,7 +82,7 @@ class TestMixtureMoments:
     @pytest.mark.parametrize("takers", [[0, 1], [68, 69]])
     def test_two_components_that_take_every_row(self, body, rng, takers):
         _, means, _ = mixture = random_mixture(rng, 70, 16)
-        means[takers] = 20 + means[takers] / 4
+        means[takers] = 3 + means[takers] / 4
         check_moments(body, draw(rng, [part[takers] for part in mixture], 700), [700], mixture)
 
     def test_far_from_the_origin(self, body, rng, hard_mixture):
@@ -214,6 +214,14 @@ def test_scatter_about(body, rng, N, D, dtype):
     sums, products = body(kernels.scatter_about, x, origin)
     assert distance(sums, (x - origin).sum(axis=0)) < 1e-13
     assert distance(products, np.einsum("ni,nj->ij", x - origin, x - origin)) < 1e-13
+
+
+@pytest.mark.parametrize(("N", "Q", "D"), [(1, 1, 1), (7, 3, 47), (3001, 2, 1003), (5, 1, 9000)])
+def test_squares_and_products(body, rng, N, Q, D):
+    rows, queries = (rng.normal(size=(n, D)).astype(np.float32) for n in (N, Q))
+    squares, products = body(kernels.squares_and_products, rows, queries)
+    assert distance(squares, np.square(rows, dtype=float).sum(axis=1)) < 1e-6
+    assert distance(products, queries.astype(float) @ rows.T) < 1e-6
 
 
 @pytest.mark.parametrize("D", [1, 82, 300])

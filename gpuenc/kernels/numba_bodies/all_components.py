@@ -46,7 +46,7 @@ def score_all(columns: np.ndarray, D: int, mixture: Mixture, scores: np.ndarray)
 def file_all(
     scores: np.ndarray, first: int, count: int, width: int, repeats: np.ndarray, shares: Shares
 ) -> float:
-    """Hand the rows of `score_all` to the components whose posteriors count, and return their log-likelihood."""
+    """Hand the rows of `score_all` to the components whose posteriors count. Returns the log-likelihood."""
     K, log_density = len(scores) - 2, 0.0
     for k in range(K):
         entry = k * BATCH + item(shares.counts, k)

@@ -58,7 +58,7 @@ def blank(*shape: int, dtype: Any = np.float32, zeroed: bool = True) -> np.ndarr
     """An array that starts on a cache line, so that no vector load straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = (np.zeros if zeroed else np.empty)(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory, offset=-addressof(c_char.from_buffer(memory)) % 64)
+    return np.ndarray(shape, dtype, memory, offset=-addressof(c_char.from_buffer(memory.data)) % 64)
 
 
 def aligned(array: np.ndarray) -> np.ndarray:

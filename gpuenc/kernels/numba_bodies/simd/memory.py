@@ -1,4 +1,4 @@
-"""Reading and writing arrays, which are C-contiguous, addressed by flat index, and never checked for bounds."""
+"""Reading and writing C-contiguous arrays, by flat indices that are never checked for bounds."""
 
 from collections.abc import Callable
 from functools import partial

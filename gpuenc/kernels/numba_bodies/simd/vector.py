@@ -85,9 +85,11 @@ def zeros(typing: Any, array: Any, lanes: Any) -> Any:
 def spread(typing: Any, array: Any, number: Any, lanes: Any) -> Any:
     """A vector of the array's type with the number in every lane."""
     kind = Vector(array.dtype, lanes.literal_value)
-    return kind(array, number, lanes), lambda context, builder, _, given: as_vector(
-        context, builder, given[1], number, kind
-    )
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return as_vector(context, builder, arguments[1], number, kind)
+
+    return kind(array, number, lanes), emit
 
 
 @intrinsic

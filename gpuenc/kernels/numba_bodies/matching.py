@@ -1,10 +1,12 @@
-"""The products of rows with themselves and with a few queries, in one reading of the rows."""
+"""The products of rows with themselves and with a few queries, in one reading. Equal rows give equal bits."""
 
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from gpuenc.kernels.numba_bodies.runtime import aligned, helper, kernel, run, spans
+from gpuenc.kernels.numba_bodies.runtime import aligned, helper, kernel, run, spans, view
 from gpuenc.kernels.numba_bodies.simd import STEP, item, load, prefetch, store, totals, vector_of, zeros
 
 Tile: TypeAlias = tuple[int, int, int, int]  # the flat places at which four rows start
@@ -15,15 +17,12 @@ _AHEAD = 1024  # values to prefetch: the processor does not foresee four short r
 _THREAD_WORK = 2**20  # multiplications that are worth a thread
 
 
-def squares_and_products(rows: np.ndarray, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(N,) squared lengths and (queries, N) products, all in float32. Equal rows give equal bits."""
+def squares_and_products(rows: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
     tiles = -(-len(rows) // TILE)  # the last row fills up the last
     results = np.empty((1 + len(queries), tiles * TILE), np.float32)
-    rows = np.require(rows, requirements=["C", "A"]).view(np.ndarray)
-    rows.flags.writeable = False  # or else Numba would compile once for files and once for matrices
-    tasks = spans(tiles, smallest=_THREAD_WORK // (TILE * queries.size) + 1)
-    run(_multiply, tasks, rows, aligned(queries), results[0], results[1:])
-    return results[0, : len(rows)], results[1:, : len(rows)]
+    tasks = spans(tiles, smallest=_THREAD_WORK // (TILE * queries.numel()) + 1)
+    run(_multiply, tasks, view(rows), aligned(view(queries)), results[0], results[1:])
+    return torch.from_numpy(results[0, : len(rows)]), torch.from_numpy(results[1:, : len(rows)])
 
 
 @kernel
