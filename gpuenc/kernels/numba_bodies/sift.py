@@ -1,5 +1,6 @@
 """Dense SIFT and HOG in bands of frame rows, with the orientations of a pixel or cell in one vector."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ from gpuenc.kernels.layout import (
     MIN_SQUARED_GRADIENT,
     SIFT,
     Cells,
-    Histogram,
     SiftFrames,
+    SiftScale,
     work_list,
 )
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, run, view
@@ -45,8 +46,7 @@ def orientation_cells(
 ) -> tuple[Tensor, Tensor]:
     histogram, flat, scales = HOG if hog else SIFT, view(pixels), frames.scales
     values, positions = blank(frames.total, histogram.width, zeroed=False), np.empty((frames.total, 2), f32)
-    pools = [scale.cells(hog) for scale in scales]
-    filters = [(s.blur_taps().astype(f32), _window(c, histogram)) for s, c in zip(scales, pools, strict=True)]
+    pools, filters = zip(*(_filters(scale, hog) for scale in scales), strict=True)
 
     steps = np.array([scale.step for scale in scales])
     bands = -(-frames.grids[..., 0] * steps // BAND_PIXELS) * (frames.counts > 0)
@@ -86,10 +86,13 @@ def orientation_cells(
     return torch.from_numpy(values), torch.from_numpy(positions)
 
 
-def _window(cells: Cells, histogram: Histogram) -> np.ndarray:
-    """(side², lanes) weights of a frame's cells, which are zero in the lanes that only pad."""
+@lru_cache(maxsize=64)
+def _filters(scale: SiftScale, hog: bool) -> tuple[Cells, tuple[np.ndarray, np.ndarray]]:
+    """The cells, the blur, and the (side², lanes) weights of a frame, with zeros in the lanes that pad."""
+    cells, histogram = scale.cells(hog), HOG if hog else SIFT
     used = np.arange(histogram.lanes) < histogram.orientations
-    return np.outer(np.outer(cells.weights, cells.weights), used).astype(f32)
+    window = np.outer(np.outer(cells.weights, cells.weights), used)
+    return cells, (scale.blur_taps().astype(f32), window.astype(f32))
 
 
 # A vector's length must be a constant, so each descriptor has its own compiled copy of `_band`.
