@@ -13,6 +13,7 @@ from gpuenc.kernels.numba_bodies.simd import (
     STEP,
     load,
     load_part,
+    pairs_at,
     places_of_bits,
     store,
     store_part,
@@ -64,8 +65,20 @@ def test_parts_of_vectors():
         assert out.tolist() == [(i + 1) * (i < read) if i < min(written, STEP) else -1 for i in range(20)]
 
 
+def test_pairs_at():
+    write = numba.njit(
+        lambda p, w, x, out: store(out, 0, pairs_at(quarter(p, 0), quarter(w, 0) * 3, quarter(x, 0)))
+    )
+    places, whole = np.random.default_rng(0).integers(LANES, size=(2, LANES), dtype=np.int32)
+    for size in (4, 8):
+        x, out = np.arange(LANES, dtype=f"f{size}") / 7, np.empty(2 * LANES, f"f{size}")
+        write(places, whole, x, out)
+        np.testing.assert_array_equal(out.view(f"i{size}")[::2], 3 * whole)
+        np.testing.assert_array_equal(out[1::2], x[places])
+
+
 def test_eight_lanes_on_any_processor():
-    names = ["places_of_bits", "totals", "transpose_tile", "parts_of_vectors"]
+    names = ["places_of_bits", "totals", "transpose_tile", "parts_of_vectors", "pairs_at"]
     code = f"import {__name__} as t; {'; '.join(f't.test_{name}()' for name in names)}; print(t.LANES)"
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "8\n"

@@ -5,19 +5,10 @@ import numpy as np
 from gpuenc.kernels.layout import MIN_POSTERIOR
 from gpuenc.kernels.numba_bodies.across_rows import squared_distances
 from gpuenc.kernels.numba_bodies.mixture import Mixture, exp
-from gpuenc.kernels.numba_bodies.product import (
-    BLOCK,
-)
+from gpuenc.kernels.numba_bodies.product import BLOCK
 from gpuenc.kernels.numba_bodies.runtime import helper
-from gpuenc.kernels.numba_bodies.shares import BATCH, Shares, file_entry
-from gpuenc.kernels.numba_bodies.simd import (
-    STEP,
-    item,
-    load,
-    maximum,
-    store,
-    zeros,
-)
+from gpuenc.kernels.numba_bodies.shares import BATCH, Shares, file_rows
+from gpuenc.kernels.numba_bodies.simd import LANES, STEP, bits_at_least, item, load, maximum, store, zeros
 
 
 @helper
@@ -50,10 +41,10 @@ def file_all(
     K, log_density = len(scores) - 2, 0.0
     for k in range(K):
         entry = k * BATCH + item(shares.counts, k)
-        for row in range(count):
-            q = item(scores, k * BLOCK + row) * item(scores, (K + 1) * BLOCK + row)
-            file_entry(shares, entry, (first + row) * width, q * item(repeats, first + row))
-            entry += q >= scores.dtype.type(MIN_POSTERIOR)
+        for row in range(0, count, LANES):
+            q = load(scores, k * BLOCK + row, LANES) * load(scores, (K + 1) * BLOCK + row, LANES)
+            bits = bits_at_least(q, MIN_POSTERIOR) & (1 << min(count - row, LANES)) - 1
+            entry = file_rows(shares, entry, bits, first + row, width, q * load(repeats, first + row, LANES))
         store(shares.counts, k, entry - k * BATCH)
     for row in range(count):
         log_density += (scores[K, row] - np.log(scores[K + 1, row])) * repeats[first + row]

@@ -7,10 +7,7 @@ import numpy as np
 
 from gpuenc.kernels.layout import MIN_POSTERIOR
 from gpuenc.kernels.numba_bodies.mixture import Mixture, exp, score_four
-from gpuenc.kernels.numba_bodies.product import (
-    BLOCK,
-    WIDTH,
-)
+from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH
 from gpuenc.kernels.numba_bodies.runtime import blank, helper
 from gpuenc.kernels.numba_bodies.shares import BATCH, Shares, file_entry
 from gpuenc.kernels.numba_bodies.simd import (

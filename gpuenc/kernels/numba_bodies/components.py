@@ -4,12 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuenc.kernels.numba_bodies.mixture import (
-    Mixture,
-    prepare,
-    score_four,
-    standard_powers,
-)
+from gpuenc.kernels.numba_bodies.mixture import Mixture, prepare, score_four, standard_powers
 from gpuenc.kernels.numba_bodies.product import BLOCK, copy_row, multiply
 from gpuenc.kernels.numba_bodies.ranking import clear_ranking, rank, write_indices
 from gpuenc.kernels.numba_bodies.runtime import blank, kernel, run, spans, view
@@ -60,7 +55,7 @@ def _likeliest(
             copy_row(x, first + row, rows, row, D)
             lengths[row] = standard_powers(rows, row, D, mixture, features)
             quantize(screen, features, lengths[row], block, row)
-        multiply(block, count, screen.panels, products)
+        multiply(block, count, screen.panels, K, products)
         for row in range(count):
             cutoff = bound(screen, 0, K, products, row, lengths[row], bounds)
             if k > 1:

@@ -144,7 +144,7 @@ def _lasso(
         for place in range(count):
             copy_row(x, rows[waiting[begin + place]], scratch.rows, place, x.shape[1])
         if has_gram:
-            multiply(scratch.rows, count, dictionary.panels, scratch.targets)
+            multiply(scratch.rows, count, dictionary.panels, dictionary.columns.shape[1], scratch.targets)
         for place in range(count):
             out, target = waiting[begin + place], scratch.targets[place]
             row, length = rows[out], np.sqrt(dot(scratch.rows, place, scratch.rows, place))

@@ -40,12 +40,15 @@ class Mixture(NamedTuple):
     reach: np.float32  # components further than this under a row's best log-density are ignored
 
 
-_latest: Latest[tuple[Mixture, Screen]] = Latest()
+_latest: dict[bool, Latest[tuple[Mixture, Screen]]] = {
+    False: Latest(),
+    True: Latest(),
+}  # some methods use both
 
 
 def prepare(weights: Tensor, means: Tensor, variances: Tensor, screened: bool) -> tuple[Mixture, Screen]:
     arrays = view(weights), view(means), view(variances)
-    return _latest.get(partial(_tables, *arrays, screened), arrays, screened)
+    return _latest[screened].get(partial(_tables, *arrays, screened), arrays)
 
 
 def _tables(

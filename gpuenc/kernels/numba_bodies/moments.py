@@ -61,12 +61,12 @@ def _moments(
     batch: Batch,
     sums: np.ndarray,
 ) -> None:
-    place = start
+    place, shared = start, False
     while place < stop:
         while offsets[segment + 1] <= place:
             segment += 1
         slot, end = segment if offsets[segment] >= start else spare_slot, min(stop, offsets[segment + 1])
-        taken, likelihood = file_batch(x, order[place:end], support, mixture, screen, batch)
+        taken, likelihood, shared = file_batch(x, order[place:end], support, mixture, screen, batch, shared)
         place += taken
         log_likelihood[slot] += likelihood
         for k in range(len(mixture.means)):

@@ -87,13 +87,12 @@ def _gradients(
     pulls: np.ndarray,
 ) -> None:
     """`of_peaks` gets Σ w, and `sums` gets Σ g and Σ g z."""
-    (K, width), place, segment = mixture.means.shape, start, 0
+    (K, width), place, segment, shared = mixture.means.shape, start, 0, False
     while place < stop:
         while offsets[segment + 1] <= place:
             segment += 1
-        taken, _ = file_batch(
-            x, order[place : min(stop, offsets[segment + 1])], support, mixture, screen, batch
-        )
+        end = min(stop, offsets[segment + 1])
+        taken, _, shared = file_batch(x, order[place:end], support, mixture, screen, batch, shared)
         for k in range(K):
             if batch.shares.counts[k]:
                 _take_slopes(of_deviations[segment], k, slopes)

@@ -175,16 +175,14 @@ def _screen(rows: np.ndarray, codebook: Codebook, indices: np.ndarray, scratch: 
         if not sketched:
             quantize(screen, centred, lengths[row], scratch.block, row)
     if sketched:
-        multiply(scratch.centred, count, codebook.axes, scratch.heads)
+        multiply(scratch.centred, count, codebook.axes, 2 * screen.panels.shape[1], scratch.heads)
         for row in range(count):
             finish_sketch(scratch.heads, row, 2 * screen.panels.shape[1], lengths[row])
             quantize(screen, scratch.heads[row], lengths[row], scratch.block, row)
 
     for first in range(0, K, COLUMNS):
         columns = min(COLUMNS, K - first)
-        multiply(
-            scratch.block, count, screen.panels[first // WIDTH : (first + COLUMNS) // WIDTH], scratch.products
-        )
+        multiply(scratch.block, count, screen.panels[first // WIDTH :], columns, scratch.products)
         for row in range(count):
             level = bound(screen, first, columns, scratch.products, row, lengths[row], bounds)
             if k > 1:

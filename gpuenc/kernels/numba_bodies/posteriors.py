@@ -20,21 +20,11 @@ from gpuenc.kernels.numba_bodies.candidates import (
     take_odds,
 )
 from gpuenc.kernels.numba_bodies.mixture import Mixture, standard_powers
-from gpuenc.kernels.numba_bodies.product import (
-    AHEAD,
-    BLOCK,
-    copy_row,
-    multiply,
-    prefetch_row,
-    same_rows,
-)
+from gpuenc.kernels.numba_bodies.product import AHEAD, BLOCK, copy_row, multiply, prefetch_row, same_rows
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, spans, view
 from gpuenc.kernels.numba_bodies.screening import Screen, bound, list_many_reaching, quantize
 from gpuenc.kernels.numba_bodies.shares import BATCH, Shares
-from gpuenc.kernels.numba_bodies.simd import (
-    STEP,
-    store,
-)
+from gpuenc.kernels.numba_bodies.simd import STEP, store
 
 # Up to so many components, the screen serves no rows, then only the few that would leave most lanes idle, and
 # then all but those that most components share.
@@ -86,9 +76,18 @@ def support_array(support: Tensor | None) -> np.ndarray:
 
 @helper
 def file_batch(
-    x: np.ndarray, order: np.ndarray, support: np.ndarray, mixture: Mixture, screen: Screen, batch: Batch
-) -> tuple[int, float]:
-    """File as many of the rows at `order` as fit. Returns that number, and their log-likelihood."""
+    x: np.ndarray,
+    order: np.ndarray,
+    support: np.ndarray,
+    mixture: Mixture,
+    screen: Screen,
+    batch: Batch,
+    shared: bool,
+) -> tuple[int, float, bool]:
+    """File as many of the rows at `order` as fit. Returns that number, and their log-likelihood.
+
+    The last result says whether most components took each row. Pass it as `shared` for the next batch.
+    """
     rows, repeats, shares, candidates, columns, scores, features, block, lengths, products, bounds = batch
     K, D, taken, filled, log_likelihood = len(mixture.means), x.shape[1], 0, 0, 0.0
     while taken < len(order) and filled < BATCH:
@@ -101,10 +100,9 @@ def file_batch(
             repeats[filled] = 1
             filled += 1
         taken += 1
-    passed = 0
     for first in range(0, filled, BLOCK):
         count = min(BLOCK, filled - first)
-        unscreened = len(columns) and (K <= SMALL or 2 * passed > BLOCK * K)
+        unscreened = len(columns) and (K <= SMALL or shared)
         if unscreened and count >= STEP:
             transpose(rows, first, count, columns)
             score_all(columns, D, mixture, scores)
@@ -114,7 +112,7 @@ def file_batch(
             for row in range(count):
                 lengths[row] = standard_powers(rows, first + row, D, mixture, features)
                 quantize(screen, features, lengths[row], block, row)
-            multiply(block, count, screen.panels, products)
+            multiply(block, count, screen.panels, K, products)
         passed = 0
         for row in range(count):
             if len(screen.panels):
@@ -126,7 +124,11 @@ def file_batch(
                     k = support[order[first + row], i] if len(support) else i
                     store(candidates.components, passed + i, k)
             passed = close_list(candidates, row, passed, end, K)
+        shared = 2 * passed > count * K
         score_candidates(rows[first:], mixture, candidates, passed)
         log_likelihood += take_odds(candidates, repeats[first : first + count])
         file_candidates(candidates, passed, first, rows.shape[1], repeats, shares)
-    return taken, log_likelihood
+    entries = 0
+    for k in range(K if shared else 0):
+        entries += shares.counts[k]
+    return taken, log_likelihood, 2 * entries > filled * K

@@ -91,10 +91,13 @@ def dot(left: np.ndarray, a: int, right: np.ndarray, b: int) -> float:
 
 
 @helper
-def multiply(block: np.ndarray, count: int, panels: np.ndarray, out: np.ndarray) -> None:
-    """Multiply the first `count` rows of `block`, rounded up to a TILE, by the packed columns."""
-    for panel in range(len(panels)):
-        multiply_panel(block, count, panels, panel, lanes_in(panels, 2), out)
+def multiply(block: np.ndarray, count: int, panels: np.ndarray, columns: int, out: np.ndarray) -> None:
+    """Multiply the first `count` rows of `block`, rounded up to a TILE, by so many packed columns or more."""
+    for panel in range(-(-columns // lanes_in(panels, 2))):
+        if columns - panel * lanes_in(panels, 2) > lanes_in(panels, 1):
+            multiply_panel(block, count, panels, panel, lanes_in(panels, 2), out)
+        else:
+            multiply_panel(block, count, panels, panel, lanes_in(panels, 1), out)
 
 
 @helper

@@ -9,12 +9,12 @@ from gpuenc.kernels.numba_bodies.product import (
     WIDTH,
     copy_distinct,
     copy_row,
-    multiply_panel,
+    multiply,
     pack,
     prefetch_row,
 )
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, padded, run, spans, view
-from gpuenc.kernels.numba_bodies.simd import STEP, lanes_in, load, store
+from gpuenc.kernels.numba_bodies.simd import STEP, load, store
 from gpuenc.kernels.numba_bodies.wide_projection import project_widely
 
 SMALL_AXES = 2**16  # values that are cheap to read again for each tile, whose rows then stay in cache
@@ -62,11 +62,7 @@ def _project(
             _add(block, row, origin, -1)
             prefetch_row(x, min(start + row, stop - 1))
             prefetch_row(coordinates, min(start + row, stop - 1))
-        for panel in range(len(panels)):
-            if coordinates.shape[1] - panel * panels.shape[2] > lanes_in(panels, 1):
-                multiply_panel(block, count, panels, panel, lanes_in(panels, 2), products)
-            else:
-                multiply_panel(block, count, panels, panel, lanes_in(panels, 1), products)
+        multiply(block, count, panels, coordinates.shape[1], products)
         for row in range(count):
             _add(products, row, bias, 1)
             for copy in range(firsts[row], firsts[row + 1]):

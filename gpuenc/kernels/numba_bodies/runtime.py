@@ -73,12 +73,15 @@ def padded(array: np.ndarray, multiple: int, fill: float = 0) -> np.ndarray:
     return result
 
 
+def even_spans(count: int, pieces: int) -> list[tuple[int, int]]:
+    return list(pairwise(count * piece // pieces for piece in range(pieces + 1)))
+
+
 def spans(count: int, smallest: int) -> list[tuple[int, int]]:
     """Cut range(count) into a few (start, stop) pairs for each thread, none much under `smallest`."""
     threads = torch.get_num_threads()
     if threads == 1 or count < 4 * threads * smallest:
-        pieces = max(1, min(count // smallest, threads))
-        return list(pairwise(count * piece // pieces for piece in range(pieces + 1)))
+        return even_spans(count, max(1, min(count // smallest, threads)))
     # Rows differ in cost, so the spans shrink towards the end, and no thread is left with a long one.
     cuts, smallest = [0], max(smallest, count // (32 * threads))
     while (left := count - cuts[-1]) >= 2 * smallest:

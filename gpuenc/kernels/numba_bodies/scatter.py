@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gpuenc.chunks import chunks
 from gpuenc.kernels.numba_bodies.across_rows import transpose
-from gpuenc.kernels.numba_bodies.product import BLOCK, TILE, add_row, multiply, prefetch_row
+from gpuenc.kernels.numba_bodies.product import BLOCK, TILE, add_row, multiply_panel, prefetch_row
 from gpuenc.kernels.numba_bodies.runtime import blank, kernel, run, spans, view
 from gpuenc.kernels.numba_bodies.simd import LANES, STEP, item, load, store, zeros
 
@@ -72,5 +72,5 @@ def _scatter(
             for row in range(BLOCK):
                 store(panel, row * LANES, load(centred, row * width + strip * LANES, LANES))
             height = (strip + 1) * LANES
-            multiply(columns, height, panel, products)
+            multiply_panel(columns, height, panel, 0, LANES, products)
             add_row(products, 0, strips[strip], 0, height * LANES)

@@ -1,17 +1,12 @@
 """Posteriors filed by component, for a batch of rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuenc.kernels.numba_bodies.product import (
-    BLOCK,
-)
+from gpuenc.kernels.numba_bodies.product import BLOCK
 from gpuenc.kernels.numba_bodies.runtime import Float, blank, helper
-from gpuenc.kernels.numba_bodies.simd import (
-    item,
-    store,
-)
+from gpuenc.kernels.numba_bodies.simd import count_bits, item, pairs_at, places_of_bits, store
 
 BATCH = 7 * BLOCK
 
@@ -35,6 +30,14 @@ class Shares(NamedTuple):
 def file_entry(shares: Shares, entry: int, row_start: int, posterior: Float) -> None:
     store(shares.row_starts, 2 * entry, row_start)
     store(shares.posteriors, 2 * entry + 1, posterior)
+
+
+@helper
+def file_rows(shares: Shares, entry: int, bits: int, first: int, width: int, posteriors: Any) -> int:
+    """File the rows from `first` on whose bits are set, and return the next entry. LANES are written."""
+    places = places_of_bits(bits, 0)
+    store(shares.posteriors, 2 * entry, pairs_at(places, (places + first) * width, posteriors))
+    return entry + count_bits(bits)
 
 
 @helper

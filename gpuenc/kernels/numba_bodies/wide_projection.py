@@ -3,12 +3,14 @@
 A BLAS would have to share the cores with torch's spinning threads, and would need a centred copy of the rows.
 """
 
+import math
 from itertools import product
 from typing import Any
 
 import numpy as np
+import torch
 
-from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, run, spans
+from gpuenc.kernels.numba_bodies.runtime import blank, even_spans, helper, kernel, run
 from gpuenc.kernels.numba_bodies.simd import (
     STEP,
     lanes_in,
@@ -30,10 +32,11 @@ def project_widely(x: np.ndarray, origin: np.ndarray, axes: np.ndarray, out: np.
     if len(x) == 1:  # nothing would repay copying the axes
         out += (x - origin) @ axes.T
         return
-    groups = [(start, min(start + ROWS, len(x))) for start in range(0, len(x), ROWS)]
+    groups = -(-len(x) // ROWS)
+    parts = torch.get_num_threads() // math.gcd(groups, torch.get_num_threads())  # which fill every thread
     run(
         _project_widely,
-        product(groups, spans(len(axes), smallest=128 if len(groups) > 1 else 16)),
+        product(even_spans(len(x), groups), even_spans(len(axes), min(parts, len(axes) // (2 * STEP) + 1))),
         *(x, origin, axes, out),
         scratch=lambda: tuple(
             blank(*shape, dtype=x.dtype) for shape in [(ROWS, STRIDE), (STEP, STRIDE), (3, STEP)]

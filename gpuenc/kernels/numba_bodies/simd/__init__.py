@@ -24,6 +24,7 @@ from gpuenc.kernels.numba_bodies.simd.bits import (
     bits_up_to,
     count_bits,
     lowest_bit,
+    pairs_at,
     places_of_bits,
 )
 from gpuenc.kernels.numba_bodies.simd.memory import (
@@ -56,6 +57,7 @@ __all__ = [
     "maximum",
     "minimum",
     "multiply_add",
+    "pairs_at",
     "places_of_bits",
     "power_of_two",
     "prefetch",

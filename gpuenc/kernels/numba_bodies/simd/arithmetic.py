@@ -119,7 +119,12 @@ def totals(typing: Any, vectors: Any) -> Any:
 
 
 def _define_operator(symbols: tuple[Any, ...], instruction: str) -> None:
-    apply = lanewise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
+    def operate(builder: Any, a: Any, b: Any) -> Any:
+        if isinstance(a.type.element, ir.IntType):
+            return getattr(builder, instruction.removeprefix("f"))(a, b)
+        return getattr(builder, instruction)(a, b, flags=["contract"])
+
+    apply = lanewise(operate)
     for symbol in symbols:
         lower = overload(symbol, inline="always")
         lower(lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Vector) else None)

@@ -15,6 +15,7 @@ from gpuenc.kernels.numba_bodies.simd.vector import (
     as_vector,
     call_llvm,
     lanewise,
+    pick,
 )
 
 _COMPRESS = "x86.avx512.mask.compress.v16i32"
@@ -48,6 +49,24 @@ def places_of_bits(typing: Any, bits: Any, first: Any) -> Any:
         return builder.add(places, as_vector(context, builder, arguments[1], first, kind))
 
     return kind(types.int64, first), emit
+
+
+@intrinsic
+def pairs_at(typing: Any, places: Any, whole: Any, floats: Any) -> Any:
+    """Lane i of `whole` and lane `places[i]` of `floats` by turns, the first as integers of the same size."""
+    kind = Vector(floats.dtype, 2 * floats.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (indices, numbers, values), count = arguments, floats.lanes
+        picked = values
+        for lane in map(INT32, range(count)):  # LLVM makes one permutation of these
+            value = builder.extract_element(values, builder.extract_element(indices, lane))
+            picked = builder.insert_element(picked, value, lane)
+        numbers = builder.sext(numbers, ir.VectorType(ir.IntType(floats.dtype.bitwidth), count))
+        turns = [lane // 2 + lane % 2 * count for lane in range(2 * count)]
+        return pick(builder, builder.bitcast(numbers, values.type), turns, picked)
+
+    return kind(places, whole, floats), emit
 
 
 @intrinsic

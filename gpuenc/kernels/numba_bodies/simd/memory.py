@@ -10,16 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from gpuenc.kernels.numba_bodies.simd.vector import (
-    INT32,
-    INT64,
-    LANES,
-    STEP,
-    Vector,
-    call_llvm,
-    pick,
-    suffix,
-)
+from gpuenc.kernels.numba_bodies.simd.vector import INT32, INT64, LANES, STEP, Vector, call_llvm, pick, suffix
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any, kind: Any) -> Any:
