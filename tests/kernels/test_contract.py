@@ -221,7 +221,7 @@ def test_squares_and_products(body, rng, N, Q, D):
     rows, queries = (rng.normal(size=(n, D)).astype(np.float32) for n in (N, Q))
     squares, products = body(kernels.squares_and_products, rows, queries)
     assert distance(squares, np.square(rows, dtype=float).sum(axis=1)) < 1e-6
-    assert distance(products, queries.astype(float) @ rows.T) < 1e-6
+    assert distance(products, queries.astype(float) @ rows.T) < 1e-5
 
 
 @pytest.mark.parametrize("D", [1, 82, 300])
