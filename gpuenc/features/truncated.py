@@ -194,18 +194,23 @@ def _worth_packing(layer: nn.Conv2d) -> bool:
     return plain and large and isinstance(layer.weight, nn.Parameter)
 
 
+def _geometry_of(layer: nn.Conv2d) -> tuple[Any, ...]:
+    return layer.padding, layer.stride, layer.dilation, layer.groups
+
+
 class _PackedConvolution:
     """Keeps the weights in oneDNN's order. torch reorders them in each call: half a small picture's time."""
 
     def __init__(self, layer: nn.Conv2d) -> None:
-        self._layer, self._geometry = layer, (layer.padding, layer.stride, layer.dilation, layer.groups)
+        self._layer, self._source, self._geometry = layer, layer.weight, _geometry_of(layer)
 
     @cached_property
     def _weight(self) -> Tensor:
-        return torch.ops.mkldnn._reorder_convolution_weight(self._layer.weight, *self._geometry)
+        return torch.ops.mkldnn._reorder_convolution_weight(self._source, *self._geometry)
 
     def __call__(self, input: Tensor) -> Tensor:
-        if torch.is_autocast_enabled("cpu") or input.ndim != 4:
+        changed = self._layer.weight is not self._source or _geometry_of(self._layer) != self._geometry
+        if changed or torch.is_autocast_enabled("cpu") or input.ndim != 4:
             return nn.Conv2d.forward(self._layer, input)
         convolve = torch.ops.mkldnn._convolution_pointwise
         return convolve(input, self._weight, self._layer.bias, *self._geometry, "none", [], "")

@@ -129,11 +129,11 @@ class Primitive(Generic[P, R]):
         backend = _requested.get() or os.environ.get("GPUENC_BACKEND")
         if backend:
             check_choice("GPUENC_BACKEND", backend, BACKENDS)
-            if not _runs_on(backend, device):
+            if _runs_on(backend, device):
+                return backend if backend in self.backends else "torch"
+            if backend in self.backends:  # a search, which has no Triton body, runs on the host in any case
                 raise _cannot_run(backend, f"on device '{device}'")
-        else:
-            backend = next(name for name in self.defaults if _runs_on(name, device))
-        return backend if backend in self.backends else "torch"
+        return next(name for name in self.defaults if _runs_on(name, device))
 
     def body(self, backend: str) -> Callable[..., Any]:
         return getattr(import_module(f"gpuenc.kernels.{backend}_bodies.{self.module}"), self.name)

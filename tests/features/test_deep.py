@@ -323,7 +323,6 @@ def test_a_pruned_network_gives_its_own_maps(picture):
     assert distance(rows, rows_of(network[:2](normalised(picture)))) < SAME
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize(
     "options",
     [
@@ -348,6 +347,22 @@ def test_large_convolutions_give_their_own_maps(picture, options, pruned, monkey
     assert SAME < distance(rough, rows_of(network(normalised(part)))) < 0.05
 
 
+def test_a_convolution_may_change_its_geometry_as_it_runs(picture, monkeypatch):
+    class Shared(nn.Sequential):
+        def forward(self, pixels):
+            maps, total = self[0](pixels), 0
+            for gap in (2, 1):
+                self[1].dilation = self[1].padding = gap, gap
+                total = total + self[1](maps)
+            return total
+
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    network = Shared(nn.Conv2d(3, 128, 8, stride=8), nn.Conv2d(128, 128, 3, padding=1))
+    found = ge.DeepFeatures(network, device="cpu").transform([picture])[0]
+    assert distance(found, rows_of(network(normalised(picture)))) < SAME
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_networks_that_cannot_be_read_as_they_are_say_what_to_do(picture):
     with pytest.raises(ValueError, match="one `mean` and one `std` if it takes grey"):
         ge.DeepFeatures(nn.Conv2d(1, 4, 3)).transform([picture])

@@ -58,6 +58,12 @@ def test_a_back_end_that_cannot_run_is_an_error(monkeypatch):
         kernels.nearest(torch.ones(1, 1), torch.ones(1, 1), 1)
 
 
+def test_a_search_runs_on_the_host_although_triton_is_asked_for(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("GPUENC_BACKEND", "triton")
+    assert ge.open_collection(np.eye(3)).search([[0, 1, 0]], 1).ids == [[1]]
+
+
 def test_without_the_compilers_torch_does_the_work(monkeypatch, device):
     monkeypatch.setattr(backends, "find_spec", lambda name: None)
     assert set(backends.describe(torch.device(device)).values()) == {"torch"}

@@ -85,6 +85,15 @@ class TestMixtureMoments:
         means[takers] = 3 + means[takers] / 4
         check_moments(body, draw(rng, [part[takers] for part in mixture], 700), [700], mixture)
 
+    def test_a_segment_does_not_depend_on_the_one_before(self, body, rng):
+        if body.backend != "numba":
+            pytest.skip("the other bodies size their tiles by the batch")
+        mixture = random_mixture(rng, 100, 8, spread=0.3)
+        x = draw(rng, mixture, 100)
+        after = body(kernels.mixture_moments, x, segments_for(body, [60, 40])[0], *mixture)
+        alone = body(kernels.mixture_moments, x[60:], segments_for(body, [40])[0], *mixture)
+        np.testing.assert_array_equal(after[1][1], alone[1][0])
+
     def test_far_from_the_origin(self, body, rng, hard_mixture):
         weights, means, variances = hard_mixture
         mixture = weights, means + np.float32(1e4), variances

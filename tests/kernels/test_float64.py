@@ -50,6 +50,12 @@ def test_likeliest_tells_twins_apart(body, rng):
     assert body(kernels.likeliest, x, *mixture, 1)[:, 0].tolist() == scores.argmax(axis=1).tolist()
 
 
+def test_a_weightless_component_loses_to_any_other(body):
+    x, mixture = np.array([[1e14]]), (np.array([1.0, 0]), np.zeros((2, 1)), np.array([[1e-6], [1]]))
+    assert body(kernels.likeliest, x, *mixture, 1).tolist() == [[0]]
+    assert body(kernels.mixture_moments, x, segments_for(body, [1])[0], *mixture)[0].tolist() == [[1, 0]]
+
+
 @pytest.mark.parametrize(("M", "D"), SHAPES)
 def test_project(body, rng, M, D):
     x, origin, axes, bias = (rng.normal(size=shape) for shape in ((137, D), D, (M, D), M))

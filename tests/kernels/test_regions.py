@@ -33,3 +33,10 @@ def test_unit_regions(body, rng, layout, power, per_block, D, dtype):
     members, sizes = torch.tensor(np.concatenate(layout)), torch.tensor(list(map(len, layout)))
     found = body(kernels.unit_regions, cells, members, sizes, factors if weighted else None, power, per_block)
     assert distance(found, expected) < 100 * np.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("per_block", [False, True])
+def test_sums_too_small_to_square_give_zeros(body, per_block):
+    cells, layout = np.full((1, 1, 2, 3), 1e-30, np.float32), (torch.tensor([0]), torch.tensor([1]))
+    found = body(kernels.unit_regions, cells, *layout, None, 1, per_block)
+    assert not found.any() or distance(found, np.full((1, 6), 6**-0.5)) < 1e-6

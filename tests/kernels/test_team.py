@@ -1,12 +1,13 @@
 import threading
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
 from gpuenc.chunks import tapered
 from gpuenc.kernels.numba_bodies import team
-from gpuenc.kernels.numba_bodies.runtime import run, spans
+from gpuenc.kernels.numba_bodies.runtime import MAX_IDLE, run, spans
 
 
 @pytest.fixture(params=["torch's threads", "new threads"], autouse=True)
@@ -56,3 +57,16 @@ def test_tapered_groups_keep_their_items_in_order():
     parts = list(tapered(groups, 40, workers=2))
     assert [item for part in parts for item in part] == list(range(40))
     assert (parts[0], parts[-1]) == (groups[0], [39])
+
+
+@pytest.mark.parametrize(("size", "expected"), [(8, [0, 1, 0]), (MAX_IDLE + 1, [0, 0, 0])])
+def test_only_a_small_scratch_is_reused_and_only_for_its_purpose(size, expected):
+    uses = []
+
+    def count(scratch):
+        uses.append(scratch[0][0])
+        scratch[0][0] += 1
+
+    for purpose in "aab":
+        run(count, [()], scratch=lambda: ((np.zeros(size, np.uint8),),), reuse_for=purpose)
+    assert uses == expected

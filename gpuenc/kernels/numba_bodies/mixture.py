@@ -57,7 +57,7 @@ def _tables(
     dtype, precisions = means.dtype, 1 / variances.astype(np.float64)
     with np.errstate(divide="ignore"):
         log_peaks = np.log(weights) + 0.5 * np.log(precisions / (2 * math.pi)).sum(axis=1)
-    log_peaks = np.maximum(log_peaks, -1e30)
+    log_peaks = np.maximum(log_peaks, -1e30 if dtype == np.float32 else -1e300)
     origin, spread, screen = means[0], np.ones(means.shape[1]), Screen.none(dtype)
     if screened:
         origin = means.mean(axis=0)

@@ -64,7 +64,10 @@ def _moments(
     place, shared = start, False
     while place < stop:
         while offsets[segment + 1] <= place:
-            segment += 1
+            segment, shared = (
+                segment + 1,
+                False,
+            )  # or else a vector's last bits would depend on the one before
         slot, end = segment if offsets[segment] >= start else spare_slot, min(stop, offsets[segment + 1])
         taken, likelihood, shared = file_batch(x, order[place:end], support, mixture, screen, batch, shared)
         place += taken

@@ -90,7 +90,7 @@ def _gradients(
     (K, width), place, segment, shared = mixture.means.shape, start, 0, False
     while place < stop:
         while offsets[segment + 1] <= place:
-            segment += 1
+            segment, shared = segment + 1, False
         end = min(stop, offsets[segment + 1])
         taken, _, shared = file_batch(x, order[place:end], support, mixture, screen, batch, shared)
         for k in range(K):

@@ -65,13 +65,12 @@ def _unit_regions(
         for block in range(G):
             at, factor = (place * G + block) * D, factors[place, block] if len(factors) else np.float32(1)
             square = _merge_block(cells[image], parts, block, factor, roots, vectors, at)
-            if per_block and square > 0:
-                _scale(vectors, at, D, np.float32(1) / np.sqrt(square))
-                square = np.float32(1)
+            if per_block:
+                _scale(vectors, at, D, np.float32(1) / np.sqrt(square) if square > 0 else np.float32(0))
+                square = np.float32(square > 0)
             squares += square
         filled[image, region] = squares > 0
-        if squares > 0:
-            _scale(vectors, place * G * D, G * D, 1 / np.sqrt(squares * R))
+        _scale(vectors, place * G * D, G * D, 1 / np.sqrt(squares * R) if squares > 0 else 0.0)
 
 
 @helper

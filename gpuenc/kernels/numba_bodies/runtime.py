@@ -29,6 +29,7 @@ Float: TypeAlias = (
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "nsz"}, "no_cfunc_wrapper": True, "_nrt": False}
 _SOURCES = [*sorted(Path(__file__).parent.rglob("*.py")), Path(__file__).parents[1] / "layout.py"]
 _REVISION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
+MAX_IDLE = 2**22  # bytes of scratch that a kernel may keep
 _idle_scratch: dict[Callable[..., None], tuple[Hashable, tuple[Any, ...]]] = {}
 
 
@@ -106,7 +107,8 @@ def run(
         purpose, private = _idle_scratch.pop(function, (None, ()))
         private = private if purpose == reuse_for else scratch()
         function(*queue[0], *shared, *private)
-        _idle_scratch[function] = reuse_for, private
+        if purpose == reuse_for or _bytes_in(private) <= MAX_IDLE:
+            _idle_scratch[function] = reuse_for, private
         return
     remaining = iter(queue)
 
@@ -123,6 +125,10 @@ def run(
         on_threads(drain)
     else:
         drain()
+
+
+def _bytes_in(arrays: Any) -> int:
+    return sum(map(_bytes_in, arrays)) if isinstance(arrays, tuple) else arrays.nbytes
 
 
 class Latest(Generic[T]):
