@@ -6,9 +6,10 @@ import numpy as np
 
 from gpuenc.kernels.numba_bodies.product import BLOCK
 from gpuenc.kernels.numba_bodies.runtime import helper
-from gpuenc.kernels.numba_bodies.simd import STEP, item, load, transpose_tile, zeros
+from gpuenc.kernels.numba_bodies.simd import LANES, STEP, item, load, transpose_tile, zeros
 
 MAX_WIDTH = 160  # of rows whose block stays in the first cache
+GROUP = 3 * LANES
 
 
 @helper
@@ -21,17 +22,19 @@ def transpose(rows: np.ndarray, first: int, count: int, columns: np.ndarray) -> 
 
 
 @helper
-def squared_distances(columns: np.ndarray, D: int, centers: np.ndarray, scales: Any, j: int, k: int) -> Any:
-    """From each row to centres j and k, as three pairs of vectors. Any `scales` multiply the differences.
+def squared_distances(
+    columns: np.ndarray, row: int, D: int, centers: np.ndarray, scales: Any, j: int, k: int
+) -> Any:
+    """From GROUP rows to centres j and k, as three pairs of vectors. Any `scales` multiply the differences.
 
     With fewer sums than these six, each step would wait for the last.
     """
-    a = b = c = (zeros(columns, STEP), zeros(columns, STEP))
+    a = b = c = (zeros(columns, LANES), zeros(columns, LANES))
     for d in range(D):
         at = j * centers.shape[1] + d, k * centers.shape[1] + d
-        a = _add_squares(a, load(columns, d * BLOCK, STEP), centers, scales, at)
-        b = _add_squares(b, load(columns, d * BLOCK + STEP, STEP), centers, scales, at)
-        c = _add_squares(c, load(columns, d * BLOCK + 2 * STEP, STEP), centers, scales, at)
+        a = _add_squares(a, load(columns, d * BLOCK + row, LANES), centers, scales, at)
+        b = _add_squares(b, load(columns, d * BLOCK + row + LANES, LANES), centers, scales, at)
+        c = _add_squares(c, load(columns, d * BLOCK + row + 2 * LANES, LANES), centers, scales, at)
     return a, b, c
 
 

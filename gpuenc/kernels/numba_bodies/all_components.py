@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuenc.kernels.layout import MIN_POSTERIOR
-from gpuenc.kernels.numba_bodies.across_rows import squared_distances
+from gpuenc.kernels.numba_bodies.across_rows import GROUP, squared_distances
 from gpuenc.kernels.numba_bodies.mixture import Mixture, exp
 from gpuenc.kernels.numba_bodies.product import BLOCK
 from gpuenc.kernels.numba_bodies.runtime import helper
@@ -17,10 +17,11 @@ def score_all(columns: np.ndarray, D: int, mixture: Mixture, scores: np.ndarray)
     K = len(mixture.means)
     for j in range(0, K, 2):
         k = min(j + 1, K - 1)
-        squares = squared_distances(columns, D, mixture.means, mixture.inverse_deviations, j, k)
-        for part, (first, second) in enumerate(squares):
-            store(scores, j * BLOCK + part * STEP, first * -0.5 + item(mixture.log_peaks, j))
-            store(scores, k * BLOCK + part * STEP, second * -0.5 + item(mixture.log_peaks, k))
+        for row in range(0, BLOCK, GROUP):
+            squares = squared_distances(columns, row, D, mixture.means, mixture.inverse_deviations, j, k)
+            for part, (first, second) in enumerate(squares):
+                store(scores, j * BLOCK + row + part * LANES, first * -0.5 + item(mixture.log_peaks, j))
+                store(scores, k * BLOCK + row + part * LANES, second * -0.5 + item(mixture.log_peaks, k))
     for row in range(0, BLOCK, STEP):
         top, sums = load(scores, row, STEP), zeros(scores, STEP)
         for at in range(row, K * BLOCK, BLOCK):

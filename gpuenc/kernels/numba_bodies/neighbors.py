@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from gpuenc.kernels.numba_bodies import across_rows, sketch
-from gpuenc.kernels.numba_bodies.across_rows import squared_distances, transpose
+from gpuenc.kernels.numba_bodies.across_rows import GROUP, squared_distances, transpose
 from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, copy_distinct, multiply, pack
 from gpuenc.kernels.numba_bodies.ranking import clear_ranking, cost_to_beat, rank, write_indices
 from gpuenc.kernels.numba_bodies.runtime import Latest, blank, helper, kernel, padded, run, spans, view
 from gpuenc.kernels.numba_bodies.screening import ROUNDING, Screen, bound, kth_best, list_reaching, quantize
-from gpuenc.kernels.numba_bodies.simd import STEP, item, load, minimum, store, total, where_less, zeros
+from gpuenc.kernels.numba_bodies.simd import LANES, STEP, item, load, minimum, store, total, where_less, zeros
 from gpuenc.kernels.numba_bodies.sketch import finish_sketch
 
 COLUMNS = 1024  # centres screened at a time
@@ -147,19 +147,20 @@ def _measure_all(
     centers, D = codebook.centers, codebook.unscreened_width
     for j in range(0, len(centers), 2):
         k = min(j + 1, len(centers) - 1)
-        first, second, third = squared_distances(columns, D, centers, None, j, k)
-        _keep_nearest(best, 0, first, j, k)
-        _keep_nearest(best, STEP, second, j, k)
-        _keep_nearest(best, 2 * STEP, third, j, k)
+        for row in range(0, BLOCK, GROUP):
+            first, second, third = squared_distances(columns, row, D, centers, None, j, k)
+            _keep_nearest(best, row, first, j, k)
+            _keep_nearest(best, row + LANES, second, j, k)
+            _keep_nearest(best, row + 2 * LANES, third, j, k)
     for row in range(len(indices)):
         indices[row, 0] = best[BLOCK + row]
 
 
 @helper
 def _keep_nearest(best: np.ndarray, row: int, distances: Any, j: int, k: int) -> None:
-    least, nearer = load(best, row, STEP), minimum(*distances)
+    least, nearer = load(best, row, LANES), minimum(*distances)
     center = where_less(distances[1], distances[0], k, j)
-    store(best, BLOCK + row, where_less(nearer, least, center, load(best, BLOCK + row, STEP)))
+    store(best, BLOCK + row, where_less(nearer, least, center, load(best, BLOCK + row, LANES)))
     store(best, row, minimum(nearer, least))
 
 

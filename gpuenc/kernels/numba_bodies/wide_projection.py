@@ -83,25 +83,26 @@ def _project_widely(
 def _dot_products(
     centred: np.ndarray, at: int, held: np.ndarray, axis: int, depth: int, sums: np.ndarray
 ) -> None:
-    lanes = lanes_in(held, 1)
+    """Twelve sums, three rows and one axis at a time fill AVX2's registers."""
+    lanes, first = lanes_in(held, 1), axis * STRIDE
     zero = zeros(held, lanes)
-    a = b = c = zero, zero, zero, zero
+    a = b = c = e = zero, zero, zero
     for d in range(0, depth, lanes):
-        place = axis * STRIDE + d
-        axes = (
-            load(held, place, lanes),
-            load(held, place + STRIDE, lanes),
-            load(held, place + 2 * STRIDE, lanes),
-            load(held, place + 3 * STRIDE, lanes),
+        place = at + d
+        x = (
+            load(centred, place, lanes),
+            load(centred, place + STRIDE, lanes),
+            load(centred, place + 2 * STRIDE, lanes),
         )
-        a = _add_products(a, load(centred, at + d, lanes), axes)
-        b = _add_products(b, load(centred, at + STRIDE + d, lanes), axes)
-        c = _add_products(c, load(centred, at + 2 * STRIDE + d, lanes), axes)
-    store(sums, axis, totals(a))
-    store(sums, STEP + axis, totals(b))
-    store(sums, 2 * STEP + axis, totals(c))
+        a = _add_products(a, x, load(held, first + d, lanes))
+        b = _add_products(b, x, load(held, first + STRIDE + d, lanes))
+        c = _add_products(c, x, load(held, first + 2 * STRIDE + d, lanes))
+        e = _add_products(e, x, load(held, first + 3 * STRIDE + d, lanes))
+    store(sums, axis, totals((a[0], b[0], c[0], e[0])))
+    store(sums, STEP + axis, totals((a[1], b[1], c[1], e[1])))
+    store(sums, 2 * STEP + axis, totals((a[2], b[2], c[2], e[2])))
 
 
 @helper
-def _add_products(sums: Any, x: Any, axes: Any) -> Any:
-    return sums[0] + x * axes[0], sums[1] + x * axes[1], sums[2] + x * axes[2], sums[3] + x * axes[3]
+def _add_products(sums: Any, x: Any, axis: Any) -> Any:
+    return sums[0] + x[0] * axis, sums[1] + x[1] * axis, sums[2] + x[2] * axis
