@@ -91,7 +91,8 @@ class PCA(TransformerMixin, Estimator):
         """`transform` for checked rows, on their own device."""
         axes, deviations = self.components_, self.deviations()[:, None]
         divisors = np.where(deviations > 0, deviations, np.inf)
-        far = self.mean_ @ self.mean_ > 100 * self.explained_variance_.sum()
+        square = np.square(self.mean_).sum()  # a product would wake the BLAS's threads, which then spin
+        far = square > 100 * self.explained_variance_.sum()
         if axes.size > LARGE_AXES and not far:  # a pass over these would take as long as a batch's product
             coordinates = _project(x, self.mean_, axes, np.zeros(len(axes)))
             return coordinates / send(divisors.T, x.device, x.dtype) if self.whiten else coordinates

@@ -5,7 +5,7 @@ A BLAS would repack the matrix for every block, bring a second thread pool, and 
 
 import numpy as np
 
-from gpuenc.kernels.numba_bodies.runtime import aligned, helper, padded
+from gpuenc.kernels.numba_bodies.runtime import Constant, aligned, helper, padded
 from gpuenc.kernels.numba_bodies.simd import (
     LANES,
     STEP,
@@ -102,7 +102,7 @@ def multiply(block: np.ndarray, count: int, panels: np.ndarray, columns: int, ou
 
 @helper
 def multiply_panel(
-    block: np.ndarray, count: int, panels: np.ndarray, panel: int, lanes: int, out: np.ndarray
+    block: np.ndarray, count: int, panels: np.ndarray, panel: int, lanes: Constant, out: np.ndarray
 ) -> None:
     """The same for the first `lanes` columns of one panel."""
     depth, width, stride, out_stride = panels.shape[1], lanes_in(panels, 2), block.shape[1], out.shape[1]

@@ -4,17 +4,19 @@ Numba's own `parallel=True` would change torch's thread count and kill forked Da
 """
 
 import contextlib
+import inspect
 import math
 import zlib
 from collections.abc import Callable, Hashable, Iterable
 from ctypes import addressof, c_char
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 
 import numba
 import numpy as np
 import torch
+from numba.core.types import unliteral
 from torch import Tensor
 
 from gpuenc.kernels.layout import Segments
@@ -24,6 +26,7 @@ T = TypeVar("T")
 Float: TypeAlias = (
     Any  # a number of the data's type in compiled code, where Python's float would mean float64
 )
+Constant: TypeAlias = Annotated[int, "known when compiling, as the length of a vector must be"]
 
 # Compiled code never allocates, so its arrays need no reference counts (_nrt).
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "nsz"}, "no_cfunc_wrapper": True, "_nrt": False}
@@ -43,8 +46,19 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call."""
-    return numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+    """Compile a function that only kernels call.
+
+    Numba would compile it again for each constant that it is passed. Only a `Constant` parameter needs that.
+    """
+    compiled = numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+    kept = [parameter.annotation is Constant for parameter in inspect.signature(function).parameters.values()]
+    typed_for = compiled.get_call_template
+
+    def typed_loosely(kinds: Any, keywords: Any) -> Any:
+        return typed_for([k if keep else unliteral(k) for k, keep in zip(kinds, kept, strict=True)], keywords)
+
+    compiled.get_call_template = typed_loosely
+    return compiled
 
 
 def view(tensor: Tensor) -> np.ndarray:

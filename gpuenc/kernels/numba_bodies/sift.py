@@ -20,7 +20,7 @@ from gpuenc.kernels.layout import (
     SiftScale,
     work_list,
 )
-from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, run, view
+from gpuenc.kernels.numba_bodies.runtime import Constant, blank, helper, kernel, run, view
 from gpuenc.kernels.numba_bodies.simd import (
     STEP,
     absolute,
@@ -107,7 +107,9 @@ def _hog_band(*arguments: Any) -> None:
 
 
 @helper
-def _band(arguments: tuple[Any, ...], bins: np.ndarray, side: int, orientations: int, lanes: int) -> None:
+def _band(
+    arguments: tuple[Any, ...], bins: np.ndarray, side: Constant, orientations: int, lanes: Constant
+) -> None:
     """Describe rows × columns frames, the first of which has its first cell on pixel (top, left)."""
     image, taps, window, top, left, rows, columns, step, b, pitch, span, values, positions = arguments[:13]
     min_contrast, root, blurred, line, polar, oriented, cells, padded = arguments[13:]
@@ -200,7 +202,7 @@ def _drop_signs(angles: np.ndarray, width: int) -> None:
 
 @helper
 def _orient_row(
-    polar: np.ndarray, width: int, margin: int, bins: Any, orientations: int, lanes: int, out: np.ndarray
+    polar: np.ndarray, width: int, margin: int, bins: Any, orientations: int, lanes: Constant, out: np.ndarray
 ) -> None:
     """Spread each magnitude over the bins, and repeat the end pixels over a margin on both sides."""
     for x in range(width):
@@ -214,7 +216,7 @@ def _orient_row(
 
 @helper
 def _pool_row(
-    oriented: np.ndarray, left: int, count: int, b: int, pitch: int, lanes: int, out: np.ndarray
+    oriented: np.ndarray, left: int, count: int, b: int, pitch: int, lanes: Constant, out: np.ndarray
 ) -> None:
     """Filter with the triangle 1 − |u| / b, as the mean of the b nested boxes that add up to it."""
     inverse = f32(1) / f32(b)
