@@ -16,7 +16,6 @@ from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 import numba
 import numpy as np
 import torch
-from numba.core.types import unliteral
 from torch import Tensor
 
 from gpuenc.kernels.layout import Segments
@@ -55,7 +54,9 @@ def helper(function: Callable[..., Any]) -> Any:
     typed_for = compiled.get_call_template
 
     def typed_loosely(kinds: Any, keywords: Any) -> Any:
-        return typed_for([k if keep else unliteral(k) for k, keep in zip(kinds, kept, strict=True)], keywords)
+        return typed_for(
+            [k if keep else numba.types.unliteral(k) for k, keep in zip(kinds, kept, strict=True)], keywords
+        )
 
     compiled.get_call_template = typed_loosely
     return compiled
