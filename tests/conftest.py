@@ -28,7 +28,8 @@ def device(request, monkeypatch):
     name, _, backend = request.param.partition("-")
     if backend:
         for primitive in PRIMITIVES:
-            monkeypatch.setattr(primitive, "defaults", ("numba", backend, "torch"))
+            offered = [name for name in ("numba", backend, "torch") if name in primitive.backends]
+            monkeypatch.setattr(primitive, "defaults", offered)
     return name
 
 

@@ -121,9 +121,8 @@ class Primitive(Generic[P, R]):
         return getattr(module, f"{self.name}_gradients")
 
     def _backend_for(self, data: Tensor) -> str:
-        backend = self.backend_on(data.device)
-        takes_type = data.dtype != torch.float64 or backend in self.float64_in
-        return backend if takes_type and data.numel() else "torch"
+        backend = self.backend_on(data.device) if data.numel() else "torch"
+        return backend if data.dtype != torch.float64 or backend in self.float64_in else "torch"
 
     def backend_on(self, device: torch.device) -> str:
         backend = _requested.get() or os.environ.get("GPUENC_BACKEND")
