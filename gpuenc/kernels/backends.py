@@ -66,8 +66,7 @@ def describe(device: torch.device) -> dict[str, str]:
 class Primitive(Generic[P, R]):
     """A torch body, which defines the result, with the back ends that have another.
 
-    `defaults` are those measured to be faster on their device; the rest run only `on_request`. Only those in
-    `float64_in` take that type.
+    Those `others` were measured to be faster on their device. Only those in `float64_in` take that type.
     Another body has the same module name, function name and signature, in `<backend>_bodies`. It is
     imported on first use. The first argument is the tensor whose device and type decide.
 
@@ -80,8 +79,7 @@ class Primitive(Generic[P, R]):
     def __init__(
         self,
         torch_body: Callable[P, R],
-        *defaults: str,
-        on_request: Sequence[str] = (),
+        *others: str,
         pieces: Callable[..., Iterable[Piece]] = whole,
         constant: Sequence[int] = (),
         backward_in: Sequence[str] = (),
@@ -90,8 +88,7 @@ class Primitive(Generic[P, R]):
     ) -> None:
         self.name, self.__doc__ = torch_body.__name__, torch_body.__doc__
         self.module = torch_body.__module__.rpartition(".")[2]
-        self.defaults = (*defaults, "torch")
-        self.backends = (*self.defaults, *on_request)
+        self.defaults = self.backends = (*others, "torch")
         self.torch_body, self.backward_in, self.traced = torch_body, backward_in, traced
         self.float64_in = float64_in
         if not traced:
@@ -109,7 +106,7 @@ class Primitive(Generic[P, R]):
     def _run(self, *args: Any, **kwargs: Any) -> R:
         data = args[0]
         backend = self._backend_for(data)
-        if backend == "triton" and data.is_cuda:
+        if backend == "triton" and data.is_cuda and data.get_device() != torch.cuda.current_device():
             with torch.cuda.device(data.device):  # Triton launches on the current device, not the data's
                 return self.body(backend)(*args, **kwargs)
         return self.body(backend)(*args, **kwargs)
@@ -135,7 +132,10 @@ class Primitive(Generic[P, R]):
         return next(name for name in self.defaults if _runs_on(name, device))
 
     def body(self, backend: str) -> Callable[..., Any]:
-        return getattr(import_module(f"gpuenc.kernels.{backend}_bodies.{self.module}"), self.name)
+        return getattr(_import(f"gpuenc.kernels.{backend}_bodies.{self.module}"), self.name)
+
+
+_import = cache(import_module)
 
 
 @cache

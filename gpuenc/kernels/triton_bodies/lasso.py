@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gpuenc.kernels.torch_bodies import lasso as definition
+from gpuenc.kernels.triton_bodies.launch import kernel
 from gpuenc.kernels.triton_bodies.tiling import power_of_two
 
 MAX_GRAM = 8192  # atoms
@@ -62,7 +63,7 @@ def _solve(
     return words, values, falls + rest
 
 
-@triton.jit(do_not_specialize=["K", "width", "links"], do_not_specialize_on_alignment=["rows"])
+@kernel("K", "width", "links", unaligned=["rows"])
 def _pull(
     targets: tl.tensor,
     rows: tl.tensor,
@@ -167,7 +168,7 @@ def _most_correlated(
     return best, correlation
 
 
-@triton.jit(do_not_specialize=["width"])
+@kernel("width")
 def _feature_sign(
     gram: tl.tensor,
     targets: tl.tensor,

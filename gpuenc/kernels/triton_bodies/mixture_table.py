@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpuenc.kernels.triton_bodies.launch import kernel
 from gpuenc.kernels.triton_bodies.product import LOWEST, Table, store_parts, unit_for
+from gpuenc.kernels.triton_bodies.tiling import ceil_div
 
 LOG2_E = tl.constexpr(1 / math.log(2))
 LOG_TWO_PI = tl.constexpr(math.log(2 * math.pi))
@@ -24,12 +26,12 @@ def tabulate(weights: Tensor, means: Tensor, variances: Tensor, columns: int, fe
     K, D = means.shape
     origin, factors, peaks = means.new_empty(D), means.new_empty(D), means.new_empty(columns)
     table = Table.empty(columns, features, means.device)
-    _standardize[(triton.cdiv(D, 8),)](means, variances, origin, factors, K, D)
+    _standardize[(ceil_div(D, 8),)](means, variances, origin, factors, K, D)
     _tabulate[(columns,)](weights, means, variances, origin, factors, peaks, *table, K, D, features)
     return MixtureTable(origin, factors, peaks, table)
 
 
-@triton.jit
+@kernel()
 def _standardize(
     means: tl.tensor,
     variances: tl.tensor,
@@ -69,7 +71,7 @@ def _coefficients(
     )
 
 
-@triton.jit
+@kernel()
 def _tabulate(
     weights: tl.tensor,
     means: tl.tensor,

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from gpuenc.kernels import layout
 from gpuenc.kernels.layout import Moments, Segments
+from gpuenc.kernels.triton_bodies.launch import kernel
 from gpuenc.kernels.triton_bodies.mixture_table import LOG2_E, tabulate
 from gpuenc.kernels.triton_bodies.product import (
     DEPTH,
@@ -36,6 +37,7 @@ from gpuenc.kernels.triton_bodies.product import (
 )
 from gpuenc.kernels.triton_bodies.tiling import (
     Tiling,
+    ceil_div,
     count_pieces,
     locate_piece,
     pieces_of,
@@ -67,7 +69,7 @@ def plan_for(K: int, D: int, device: torch.device) -> Plan:
     features, room = round_up(2 * D, DEPTH.value), shared_memory(device)
     if features > (256 if room > 200_000 else 160):
         # Every window would compute the same scores again, so they pass through the bounded scratch.
-        return Plan(Tiling(32, 64, 4, 2), 128, 0, triton.cdiv(features, 128), True)
+        return Plan(Tiling(32, 64, 4, 2), 128, 0, ceil_div(features, 128), True)
     head = power_of_two(features // 2 + 1, 32, 128)
     tail = power_of_two(features - head, 32, 128) if features > head else 0
     tilings = Tiling(64, 128, 8, 3), Tiling(32, 128, 8, 2), Tiling(32, 64, 4, 2)
@@ -107,10 +109,10 @@ def mixture_moments(
             marks, k = x.new_empty(size, columns // 32, dtype=torch.int32), support.shape[1]
             slots = power_of_two(k, 1, 2 * k)
             rows = max(1, 2048 // slots)
-            _mark[(triton.cdiv(size, rows),)](
+            _mark[(ceil_div(size, rows),)](
                 support, segments.order, marks, start, size, columns, k, slots, rows
             )
-        _normalize[(triton.cdiv(size, first_pass.rows),)](
+        _normalize[(ceil_div(size, first_pass.rows),)](
             *(x, segments.order, marks, origin, factors, *table, scores, *per_row),
             *(start, size, K, columns, D, F),
             **first_pass.options,
@@ -126,14 +128,14 @@ def mixture_moments(
             *(count, columns, PIECE, F, plan.head, plan.tail),
             **plan.tiling.options,
         )
-        _finish[(count * triton.cdiv(K, 16), triton.cdiv(D, 32))](
+        _finish[(count * ceil_div(K, 16), ceil_div(D, 32))](
             *(offsets, means, variances, origin, factors, *per_piece, *moments),
             *(int(start > 0), K, columns, PIECE, D, F),
         )
     return moments
 
 
-@triton.jit(do_not_specialize=["start", "size"])
+@kernel("start", "size")
 def _mark(
     support: tl.tensor,
     order: tl.tensor,
@@ -169,7 +171,7 @@ def _supported(
     return (bits & 1).reshape(place.shape[0], COLUMNS) != 0
 
 
-@triton.jit(do_not_specialize=["start", "size"])
+@kernel("start", "size")
 def _normalize(
     x: tl.tensor,
     order: tl.tensor,
@@ -218,7 +220,7 @@ def _normalize(
     tl.store(owners + place, tl.where(odds < 1 + MIN_POSTERIOR, owner, -1), live)
 
 
-@triton.jit(do_not_specialize=["start", "size"])
+@kernel("start", "size")
 def _write_features(
     x: tl.tensor,
     order: tl.tensor,
@@ -265,7 +267,7 @@ def _load_parts(
     return tl.load(pointers), tl.load(pointers + F)
 
 
-@triton.jit(do_not_specialize=["count"])
+@kernel("count")
 def _accumulate(
     offsets: tl.tensor,
     marks: tl.tensor,
@@ -359,7 +361,7 @@ def _put(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, add: tl.tensor
     tl.store(pointers, values + tl.load(pointers, mask & (add != 0), 0.0), mask)
 
 
-@triton.jit(do_not_specialize=["add"])
+@kernel("add")
 def _finish(
     offsets: tl.tensor,
     means: tl.tensor,

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpuenc.kernels.torch_bodies import neighbors
+from gpuenc.kernels.triton_bodies.launch import kernel
 from gpuenc.kernels.triton_bodies.product import (
     Table,
     centred,
@@ -20,7 +21,7 @@ from gpuenc.kernels.triton_bodies.product import (
     tiling_for,
     unit_for,
 )
-from gpuenc.kernels.triton_bodies.tiling import power_of_two
+from gpuenc.kernels.triton_bodies.tiling import ceil_div, power_of_two
 
 MAX_NEIGHBORS = 63  # each costs a pass over every tile
 ROUNDING = tl.constexpr(2e-6)  # of a difference of two products, relative to the squares within them
@@ -39,10 +40,10 @@ def nearest(x: Tensor, centers: Tensor, k: int) -> Tensor:
     indices = torch.empty(N, k, dtype=torch.int64, device=x.device)
     doubtful = torch.empty(N, dtype=torch.int8, device=x.device)
     sizes = N, K, k, D, power_of_two(k + 1, 2, 64)
-    _select[(triton.cdiv(N, tiling.rows),)](
+    _select[(ceil_div(N, tiling.rows),)](
         x, origin, *table, indices, doubtful, *sizes, table.parts.shape[2], **tiling.options
     )
-    _settle[(triton.cdiv(N, SETTLED_TOGETHER),)](
+    _settle[(ceil_div(N, SETTLED_TOGETHER),)](
         x, centers, indices, doubtful, *sizes, SETTLED_TOGETHER, 256, num_warps=8
     )
     return indices
@@ -80,7 +81,7 @@ def _typical_length(constants: tl.tensor, K: tl.tensor) -> tl.tensor:
     return tl.sum(tl.sqrt(-2 * tl.load(constants + k, k < K, 0.0))) / tl.minimum(K, 256)
 
 
-@triton.jit(do_not_specialize=["N"])
+@kernel("N")
 def _select(
     x: tl.tensor,
     origin: tl.tensor,
@@ -123,7 +124,7 @@ def _select(
     tl.store(doubtful + row, unsure | (last >= LEVELS - 2), row < N)
 
 
-@triton.jit(do_not_specialize=["N"])
+@kernel("N")
 def _settle(
     x: tl.tensor,
     centers: tl.tensor,

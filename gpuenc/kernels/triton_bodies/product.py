@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpuenc.kernels.triton_bodies.launch import kernel
 from gpuenc.kernels.triton_bodies.tiling import Tiling, power_of_two, round_up, shared_memory
 
 DEPTH = tl.constexpr(32)  # features in one step of a product
@@ -183,7 +184,7 @@ def products(
     return sums * row_units[:, None] * tl.load(units + columns)[None, :]
 
 
-@triton.jit
+@kernel()
 def _tabulate(
     matrix: tl.tensor,
     origin: tl.tensor,

@@ -1,8 +1,9 @@
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpuenc.kernels.triton_bodies.launch import kernel
 from gpuenc.kernels.triton_bodies.product import Table, extent, products, tiling_for, unit_for
+from gpuenc.kernels.triton_bodies.tiling import ceil_div
 
 
 def project(x: Tensor, origin: Tensor, axes: Tensor, bias: Tensor) -> Tensor:
@@ -10,12 +11,12 @@ def project(x: Tensor, origin: Tensor, axes: Tensor, bias: Tensor) -> Tensor:
     tiling = tiling_for(M, None, x.device)
     parts, units, _ = Table.of(axes, None, tiling.columns)
     coordinates = x.new_empty(N, M)
-    grid = (triton.cdiv(N, tiling.rows), len(units) // tiling.columns)
+    grid = (ceil_div(N, tiling.rows), len(units) // tiling.columns)
     _project[grid](x, origin, parts, units, bias, coordinates, N, M, D, parts.shape[2], **tiling.options)
     return coordinates
 
 
-@triton.jit(do_not_specialize=["N"])
+@kernel("N")
 def _project(
     x: tl.tensor,
     origin: tl.tensor,

@@ -1,9 +1,16 @@
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from gpuenc.kernels.layout import Segments
-from gpuenc.kernels.triton_bodies.tiling import count_pieces, locate_piece, pieces_of, power_of_two, rows_at
+from gpuenc.kernels.triton_bodies.launch import kernel
+from gpuenc.kernels.triton_bodies.tiling import (
+    ceil_div,
+    count_pieces,
+    locate_piece,
+    pieces_of,
+    power_of_two,
+    rows_at,
+)
 
 PIECE = 512
 
@@ -13,7 +20,7 @@ def sum_residuals(x: Tensor, segments: Segments, centers: Tensor) -> Tensor:
     width = power_of_two(D, 16, 128)
     partial_sums, sums = x.new_empty(count_pieces(count, N, PIECE), D), x.new_empty(count, D)
     sizes = {"D": D, "PIECE": PIECE, "ROWS": 4096 // width, "WIDTH": width}
-    strips = triton.cdiv(D, width)
+    strips = ceil_div(D, width)
     _sum_pieces[(len(partial_sums), strips)](
         x, *segments, centers, partial_sums, count, len(centers), **sizes
     )
@@ -21,7 +28,7 @@ def sum_residuals(x: Tensor, segments: Segments, centers: Tensor) -> Tensor:
     return sums
 
 
-@triton.jit(do_not_specialize=["count", "K"])
+@kernel("count", "K")
 def _sum_pieces(
     x: tl.tensor,
     offsets: tl.tensor,
@@ -47,7 +54,7 @@ def _sum_pieces(
     tl.store(partial_sums + piece * D + d, tl.sum(sums, 0), d < D)
 
 
-@triton.jit
+@kernel()
 def _add_pieces(
     partial_sums: tl.tensor,
     offsets: tl.tensor,

@@ -39,6 +39,10 @@ def power_of_two(size: int, smallest: int, largest: int) -> int:
     return min(max(1 << (size - 1).bit_length(), smallest), largest)
 
 
+def ceil_div(size: int, part: int) -> int:
+    return -(-size // part)
+
+
 def round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 
