@@ -80,10 +80,12 @@ class TestMixtureMoments:
         check_moments(body, x, [487, 313], (weights, means, variances))
 
     @pytest.mark.parametrize("takers", [[0, 1], [68, 69]])
-    def test_two_components_that_take_every_row(self, body, rng, takers):
+    @pytest.mark.parametrize("offset", [3, 20, 2000])
+    def test_two_components_that_take_every_row(self, body, rng, takers, offset):
         _, means, _ = mixture = random_mixture(rng, 70, 16)
-        means[takers] = 3 + means[takers] / 4
-        check_moments(body, draw(rng, [part[takers] for part in mixture], 700), [700], mixture)
+        means[takers] = offset + means[takers] / 4
+        rows = 30 if body.interpreted else 700
+        check_moments(body, draw(rng, [part[takers] for part in mixture], rows), [rows], mixture)
 
     def test_a_segment_does_not_depend_on_the_one_before(self, body, rng):
         if body.backend != "numba":
@@ -99,11 +101,13 @@ class TestMixtureMoments:
         mixture = weights, means + np.float32(1e4), variances
         check_moments(body, draw(rng, mixture, 300), [300], mixture)
 
-    def test_narrow_component_that_takes_identical_rows(self, body, rng, hard_mixture):
+    @pytest.mark.parametrize("variance", [1e-4, 1e-9])
+    def test_narrow_component_that_takes_identical_rows(self, body, rng, hard_mixture, variance):
         weights, means, variances = mixture = hard_mixture
-        means[3], variances[3] = means[3] + 2, 1e-4
-        x = np.concatenate([draw(rng, mixture, 200), np.tile(means[3], (200, 1))])
-        check_moments(body, x, [300, 100], (weights, means, variances))
+        means[3], variances[3] = means[3] + 2, variance
+        n = 10 if body.interpreted else 100
+        x = np.concatenate([draw(rng, mixture, 2 * n), np.tile(means[3], (2 * n, 1))])
+        check_moments(body, x, [3 * n, n], (weights, means, variances))
 
     @pytest.mark.parametrize("far", [1e3, 1e6])
     def test_outlier_among_ordinary_rows(self, body, rng, hard_mixture, far):
@@ -123,9 +127,11 @@ class TestMixtureMoments:
         )
 
     @pytest.mark.parametrize(("K", "D", "k"), [(70, 5, 1), (70, 5, 15), (256, 80, 15), (300, 256, 25)])
-    def test_support(self, body, rng, K, D, k):
+    @pytest.mark.parametrize("offset", [0, 30])
+    def test_support(self, body, rng, K, D, k, offset):
         skip_slow_interpretation(body, K, D)
         mixture = random_mixture(rng, K, D)
+        mixture[1][::2] += offset
         x, support = draw(rng, mixture, 60), rng.random((60, K)).argsort()[:, :k]
         segments, groups = segments_for(body, [20, 40], rng.permutation(60))
         _, deviations, _ = body(kernels.mixture_moments, x, segments, *mixture, support)
@@ -181,6 +187,18 @@ class TestNearest:
         check_nearest(
             body, *(np.float32(scale) * rng.normal(size=(n, D)).astype(np.float32) for n in (70, 300)), 1
         )
+
+    @pytest.mark.parametrize(("K", "D"), [(1, 3), (70, 16), (300, 80), (1100, 128)])
+    def test_a_rough_first_pass_changes_nothing(self, body, rng, monkeypatch, K, D):
+        if body.backend != "triton":
+            pytest.skip("only the Triton body has a threshold for it")
+        skip_slow_interpretation(body, K, D)
+        monkeypatch.setattr("gpuenc.kernels.triton_bodies.neighbors.MIN_ROUGH_PAIRS", 0)
+        monkeypatch.setattr("gpuenc.kernels.triton_bodies.neighbors.PROGRAMS", 2)
+        centers, N = rng.normal(size=(K, D)), 600 if body.interpreted else 5000
+        shares = 0.5 + rng.normal(size=(N, 1)) * 10 ** rng.uniform(-6, -1, (N, 1))  # near ties of all sizes
+        x = shares * rng.choice(centers, N) + (1 - shares) * rng.choice(centers, N)
+        check_nearest(body, x.astype(np.float32), centers.astype(np.float32), 1)
 
     def test_centres_that_change_in_place(self, body, rng):
         x, centers = (rng.normal(size=(n, 16)).astype(np.float32) for n in (70, 30))

@@ -1,13 +1,10 @@
 """Mixture moments in four kernels, like attention with the components as queries.
 
-1. `_normalize` finds each row's log-density.
-2. `_write_features` writes its features (z, z²) in float16 parts.
-3. `_accumulate` owns a tile of components and a piece of a segment. It finds their posteriors again
+1. `normalize` finds each row's log-density, and writes its features (z, z²) in float16 parts.
+2. `_accumulate` owns a tile of components and a piece of a segment. It finds their posteriors again
    and keeps the sums in registers.
+3. `add_exactly` adds the rare rows that those features would not serve.
 4. `_finish` adds the pieces in order, and moves the sums to each component's own mean.
-
-That move would cancel every digit of a narrow component, such as the one that takes the descriptors
-of flat areas. So a row that belongs wholly to one component is written as (z − μ, z² − μ²) instead.
 """
 
 import math
@@ -18,22 +15,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpuenc.kernels import layout
 from gpuenc.kernels.layout import Moments, Segments
 from gpuenc.kernels.triton_bodies.launch import kernel
-from gpuenc.kernels.triton_bodies.mixture_table import LOG2_E, tabulate
+from gpuenc.kernels.triton_bodies.mixture_rows import (
+    MIN_POSTERIOR,
+    add_exactly,
+    is_remote,
+    mark,
+    normalize,
+    supported,
+)
+from gpuenc.kernels.triton_bodies.mixture_table import tabulate
 from gpuenc.kernels.triton_bodies.product import (
     DEPTH,
     LOWEST,
     centred,
     dot,
-    extent,
-    hold,
-    products,
     split,
-    store_parts,
     tiling_for,
-    unit_for,
 )
 from gpuenc.kernels.triton_bodies.tiling import (
     Tiling,
@@ -43,16 +42,13 @@ from gpuenc.kernels.triton_bodies.tiling import (
     pieces_of,
     power_of_two,
     round_up,
-    rows_at,
     shared_memory,
 )
 
-MIN_POSTERIOR = tl.constexpr(layout.MIN_POSTERIOR)
 LOG_2 = tl.constexpr(math.log(2))
 POSTERIOR_SCALE = tl.constexpr(16384.0)  # lifts the smallest posterior into float16's normal range
 SCRATCH_BYTES = 2**30
 PIECE = 1024
-SPARE = 128  # rows of scratch past the last, so that `_accumulate` needs no masks to read it
 
 
 class Plan(NamedTuple):
@@ -100,163 +96,40 @@ def mixture_moments(
     for start in range(0, N, chunk):
         size = min(chunk, N - start)
         offsets = segments.offsets if size == N else (segments.offsets - start).clamp(0, size)
-        room = round_up(size + SPARE, 32)
+        room = round_up(size + plan.tiling.rows, first_pass.rows)  # `_accumulate` reads past the last row
         features = x.new_empty(room, 2, F, dtype=torch.float16)
         scores = x.new_empty(size, columns) if plan.keeps_scores else None
-        per_row = x.new_empty(room), x.new_empty(room), x.new_empty(room, dtype=torch.int32)
+        per_row = densities, _, owners = (*x.new_empty(2, room), x.new_empty(room, dtype=torch.int32))
         marks = None
         if support is not None:
             marks, k = x.new_empty(size, columns // 32, dtype=torch.int32), support.shape[1]
             slots = power_of_two(k, 1, 2 * k)
             rows = max(1, 2048 // slots)
-            _mark[(ceil_div(size, rows),)](
+            mark[(ceil_div(size, rows),)](
                 support, segments.order, marks, start, size, columns, k, slots, rows
             )
-        _normalize[(ceil_div(size, first_pass.rows),)](
-            *(x, segments.order, marks, origin, factors, *table, scores, *per_row),
-            *(start, size, K, columns, D, F),
+        normalize[(room // first_pass.rows,)](
+            *(x, segments.order, marks, means, variances, origin, factors, peaks, *table),
+            *(features, scores, *per_row, start, size, K, columns, D, F),
             **first_pass.options,
-        )
-        _write_features[(room // 32,)](
-            *(x, segments.order, means, variances, origin, factors, peaks, features, *per_row),
-            *(start, size, D, F, 32),
         )
         pieces = count_pieces(count, size, PIECE)
         per_piece = x.new_empty(pieces, columns, F), x.new_empty(pieces, columns, 2), x.new_empty(pieces)
         _accumulate[(pieces * plan.windows * (columns // plan.tiling.columns),)](
-            *(offsets, marks, *table, features, scores, *per_row, *per_piece),
+            *(offsets, marks, *table, features, scores, *per_row, *per_piece[:2]),
             *(count, columns, PIECE, F, plan.head, plan.tail),
             **plan.tiling.options,
         )
-        _finish[(count * ceil_div(K, 16), ceil_div(D, 32))](
-            *(offsets, means, variances, origin, factors, *per_piece, *moments),
-            *(int(start > 0), K, columns, PIECE, D, F),
+        add_exactly[(pieces,)](
+            *(x, offsets, segments.order, marks, means, variances, origin, factors, peaks, table.constants),
+            *(densities, owners, *per_piece, start, count, K, columns, PIECE, D, F),
+        )
+        together = 16 if pieces >= 16 * count else 1  # few segments need more programs, of fewer components
+        _finish[(count * ceil_div(K, 16 // together), ceil_div(D, 32))](
+            *(offsets, means, variances, origin, factors, peaks, table.constants, *per_piece, *moments),
+            *(int(start > 0), K, columns, PIECE, D, F, together, 16 // together),
         )
     return moments
-
-
-@kernel("start", "size")
-def _mark(
-    support: tl.tensor,
-    order: tl.tensor,
-    marks: tl.tensor,
-    start: tl.tensor,
-    size: tl.tensor,
-    columns: tl.tensor,
-    k: tl.constexpr,
-    SLOTS: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """Turn each row's support into one bit for every component."""
-    place, slot = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, SLOTS)[None, :]
-    rows = rows_at(order, start + place, place < size)[:, None]
-    components = tl.load(support + rows * k + slot, (place < size)[:, None] & (slot < k), -1).to(tl.int32)
-    for word in range(columns // 32):
-        bits = tl.sum(tl.where(components >> 5 == word, 1 << (components & 31), 0), 1)
-        tl.store(marks + place * (columns // 32) + word, bits, place < size)
-
-
-@triton.jit
-def _supported(
-    marks: tl.tensor,
-    place: tl.tensor,
-    live: tl.tensor,
-    first: tl.tensor,
-    columns: tl.tensor,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    """(rows, COLUMNS) whether each component from `first` on is in each row's support."""
-    pointers = marks + place[:, None] * (columns // 32) + first // 32 + tl.arange(0, COLUMNS // 32)[None, :]
-    bits = tl.load(pointers, live[:, None], 0)[:, :, None] >> tl.arange(0, 32)[None, None, :]
-    return (bits & 1).reshape(place.shape[0], COLUMNS) != 0
-
-
-@kernel("start", "size")
-def _normalize(
-    x: tl.tensor,
-    order: tl.tensor,
-    marks: tl.tensor,
-    origin: tl.tensor,
-    factors: tl.tensor,
-    parts: tl.tensor,
-    units: tl.tensor,
-    constants: tl.tensor,
-    kept_scores: tl.tensor,
-    log_densities: tl.tensor,
-    row_units: tl.tensor,
-    owners: tl.tensor,
-    start: tl.tensor,
-    size: tl.tensor,
-    K: tl.tensor,
-    columns: tl.tensor,
-    D: tl.constexpr,
-    F: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    place = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    live = place < size
-    rows = x + rows_at(order, start + tl.minimum(place, size - 1), live)[:, None] * D
-    largest, _ = extent(rows, origin, factors, D)
-    unit = unit_for(tl.maximum(largest * largest, K + 4.0))  # μ² is at most K
-    held = hold(rows, unit, origin, factors, D, F, True)
-
-    top = tl.full((ROWS,), LOWEST, tl.float32)
-    odds, owner = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS,), tl.int32)
-    for first in range(0, columns, COLUMNS):
-        k = first + tl.arange(0, COLUMNS)
-        scores = products(rows, held, unit, origin, factors, parts, units, k, D, F, True)
-        scores += tl.load(constants + k)[None, :]
-        if marks is not None:
-            scores = tl.where(_supported(marks, place, live, first, columns, COLUMNS), scores, LOWEST)
-        if kept_scores is not None:
-            tl.store(kept_scores + place[:, None] * columns + k[None, :], scores, live[:, None])
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        owner = tl.where(new_top > top, tl.max(tl.where(scores == new_top[:, None], k[None, :], 0), 1), owner)
-        odds = odds * tl.exp2(top - new_top) + tl.sum(tl.exp2(scores - new_top[:, None]), 1)
-        top = new_top
-    tl.store(log_densities + place, top + tl.log2(odds), live)
-    tl.store(row_units + place, unit, live)
-    tl.store(owners + place, tl.where(odds < 1 + MIN_POSTERIOR, owner, -1), live)
-
-
-@kernel("start", "size")
-def _write_features(
-    x: tl.tensor,
-    order: tl.tensor,
-    means: tl.tensor,
-    variances: tl.tensor,
-    origin: tl.tensor,
-    factors: tl.tensor,
-    peaks: tl.tensor,
-    features: tl.tensor,
-    log_densities: tl.tensor,
-    row_units: tl.tensor,
-    owners: tl.tensor,
-    start: tl.tensor,
-    size: tl.tensor,
-    D: tl.constexpr,
-    F: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """The spare rows repeat the last. An owned row also gets its log-density again, from differences."""
-    place = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    source = tl.minimum(place, size - 1)
-    rows, owner = x + rows_at(order, start + source, source < size) * D, tl.load(owners + source)
-    owned, inverse_unit = owner >= 0, 1 / tl.load(row_units + source)
-    distances = tl.zeros((ROWS, 16), tl.float32)
-    for first in tl.range(0, F // 2, 16, loop_unroll_factor=min(F // 32, 5)):
-        d = first + tl.arange(0, 16)[None, :]
-        centre, factor = tl.load(origin + d, d < D, 0.0), tl.load(factors + d, d < D, 0.0)
-        at, wanted = owner * D + d, owned & (d < D)
-        pivot = tl.where(owned, tl.load(means + at, wanted, 0.0), centre)
-        residual = tl.load(rows + d, d < D, 0.0) - pivot
-        distances += residual * residual / tl.load(variances + at, wanted, 1.0)
-        scaled = residual * factor * inverse_unit
-        pairs = tl.interleave(scaled, scaled * (residual + 2 * (pivot - centre)) * factor)
-        store_parts(features + place * (2 * F) + 2 * first + tl.arange(0, 32)[None, :], pairs, None, F)
-    exact = tl.load(peaks + owner, owned, 0.0) - tl.sum(distances, 1, keep_dims=True) * (0.5 * LOG2_E)
-    tl.store(log_densities + place, exact, owned)
 
 
 @triton.jit
@@ -281,7 +154,6 @@ def _accumulate(
     owners: tl.tensor,
     piece_sums: tl.tensor,
     piece_masses: tl.tensor,
-    piece_likelihoods: tl.tensor,
     count: tl.tensor,
     columns: tl.tensor,
     PIECE: tl.constexpr,
@@ -302,10 +174,6 @@ def _accumulate(
     every = tl.arange(0, PIECE)
     piece_unit = tl.max(tl.load(row_units + start + every, every < length, 0.0))
     scale = piece_unit / POSTERIOR_SCALE
-    if role == 0:
-        tl.store(
-            piece_likelihoods + piece, tl.sum(tl.load(log_densities + start + every, every < length, 0.0))
-        )
 
     if kept_scores is None:
         head_table = _load_parts(parts + k * (2 * F), 0, HEAD, F)
@@ -332,8 +200,8 @@ def _accumulate(
                 scores = dot(*tail_table, tail[0].T, tail[1].T, scores)
             scores = scores * row_unit * unit + constant
             if marks is not None:
-                supported = _supported(marks, place, live, role % tiles * COLUMNS, columns, COLUMNS)
-                scores = tl.where(supported.T, scores, LOWEST)
+                allowed = supported(marks, place, live, role % tiles * COLUMNS, columns, COLUMNS)
+                scores = tl.where(allowed.T, scores, LOWEST)
         else:
             scores = tl.load(kept_scores + place[None, :] * columns + k[:, None], live[None, :], 0.0)
         q = tl.exp2(tl.minimum(scores - log_density[None, :], 0.0))
@@ -368,6 +236,8 @@ def _finish(
     variances: tl.tensor,
     origin: tl.tensor,
     factors: tl.tensor,
+    peaks: tl.tensor,
+    constants: tl.tensor,
     piece_sums: tl.tensor,
     piece_masses: tl.tensor,
     piece_likelihoods: tl.tensor,
@@ -380,23 +250,33 @@ def _finish(
     PIECE: tl.constexpr,
     D: tl.constexpr,
     F: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    segment, tile = (tl.program_id(0) // tl.cdiv(K, 16)).to(tl.int64), tl.program_id(0) % tl.cdiv(K, 16)
-    k, first_d = tile * 16 + tl.arange(0, 16)[:, None], tl.program_id(1) * 32
+    """A program takes COLUMNS components, and TOGETHER pieces at a time."""
+    tiles = tl.cdiv(K, COLUMNS)
+    segment, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    k, first_d = tile * COLUMNS + tl.arange(0, COLUMNS)[:, None], tl.program_id(1) * 32
     d, f = first_d + tl.arange(0, 32)[None, :], 2 * first_d + tl.arange(0, 64)[None, :]
     start, stop = pieces_of(offsets, segment, PIECE)
     if (add != 0) & (start == stop):
         return
-    sums, both_masses = tl.zeros((16, 64), tl.float32), tl.zeros((16, 2), tl.float32)
-    likelihood = tl.zeros((), tl.float64)
-    for piece in tl.range(start, stop, loop_unroll_factor=8):
-        sums += tl.load(piece_sums + (piece * columns + k) * F + f, f < F, 0.0)
-        both_masses += tl.load(piece_masses + (piece * columns + k) * 2 + tl.arange(0, 2)[None, :])
-        likelihood += tl.load(piece_likelihoods + piece)
-    sum_z, sum_zz = tl.split(sums.reshape(16, 32, 2))
-    mass, shared_mass = tl.split(both_masses.reshape(16, 1, 2))
+    sums = tl.zeros((TOGETHER, COLUMNS, 64), tl.float32)
+    both_masses, likelihoods = (
+        tl.zeros((TOGETHER, COLUMNS, 2), tl.float32),
+        tl.zeros((TOGETHER, 1, 1), tl.float64),
+    )
+    for first_piece in tl.range(start, stop, TOGETHER, loop_unroll_factor=4):
+        piece = first_piece + tl.arange(0, TOGETHER)[:, None, None]
+        slot, present = piece * columns + k[None, :, :], piece < stop
+        sums += tl.load(piece_sums + slot * F + f[None, :, :], present & (f < F)[None, :, :], 0.0)
+        both_masses += tl.load(piece_masses + slot * 2 + tl.arange(0, 2)[None, None, :], present, 0.0)
+        likelihoods += tl.load(piece_likelihoods + piece, present, 0.0)
+    sum_z, sum_zz = tl.split(tl.sum(sums, 0).reshape(COLUMNS, 32, 2))
+    mass, shared_mass = tl.split(tl.sum(both_masses, 0).reshape(COLUMNS, 1, 2))
 
     mean = centred(means + tl.minimum(k, K - 1) * D, origin, factors, first_d, D, 32)
+    mean = tl.where(is_remote(peaks, constants, k), 0.0, mean)
     live, factor = (k < K) & (d < D), tl.load(factors + d, d < D, 1.0)
     variance = tl.load(variances + k * D + d, live, 1.0) * factor * factor
     first = sum_z - mean * shared_mass
@@ -404,4 +284,4 @@ def _finish(
     _put(target, first / tl.sqrt(variance), live, add)
     _put(target + K * D, (sum_zz - mean * (sum_z + first)) / variance - mass, live, add)
     _put(masses + segment * K + k, mass, (k < K) & (first_d == 0), add)
-    _put(log_likelihoods + segment, likelihood * LOG_2, (tile == 0) & (first_d == 0), add)
+    _put(log_likelihoods + segment, tl.sum(likelihoods) * LOG_2, (tile == 0) & (first_d == 0), add)

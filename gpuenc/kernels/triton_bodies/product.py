@@ -47,7 +47,7 @@ def tiling_for(columns: int, features: int | None, device: torch.device) -> Tili
     """`features` is the number that the kernel offers to `hold`, if it holds any."""
     roomy = shared_memory(device) > 200_000
     if features is None or features > MAX_HELD.value:
-        return Tiling(64, power_of_two(columns, 32, 256 if roomy else 128), 4, 3)
+        return Tiling(64, power_of_two(columns, 32, 128), 4, 3)
     return Tiling(128, power_of_two(columns, 32, 64), 8, 2) if roomy else Tiling(64, 32, 4, 2)
 
 
@@ -150,11 +150,51 @@ def hold(
 
 
 @triton.jit
+def store_features(
+    targets: tl.tensor,
+    rows: tl.tensor,
+    held: tl.tuple,
+    row_units: tl.tensor,
+    origin: tl.tensor,
+    factors: tl.tensor,
+    D: tl.constexpr,
+    F: tl.constexpr,
+) -> None:
+    """Write the values and their squares in parts, where `targets` is a column of pointers."""
+    if len(held) > 0:
+        for run in tl.static_range(len(held)):
+            _store_run(targets, *held[run], F)
+    else:
+        for first in range(0, F, DEPTH):
+            high, low = _features(rows, row_units, origin, factors, first, DEPTH, D, True)
+            _store_run(targets, first, high, low, F)
+
+
+@triton.jit
+def _store_run(
+    targets: tl.tensor, first: tl.tensor, high: tl.tensor, low: tl.tensor, F: tl.constexpr
+) -> None:
+    pointers = targets + first + tl.arange(0, high.shape[1])[None, :]
+    tl.store(pointers, high)
+    tl.store(pointers + F, low)
+
+
+@triton.jit
 def _add_run(
-    table: tl.tensor, first: tl.tensor, high: tl.tensor, low: tl.tensor, sums: tl.tensor, F: tl.constexpr
+    table: tl.tensor,
+    first: tl.tensor,
+    high: tl.tensor,
+    low: tl.tensor,
+    sums: tl.tensor,
+    F: tl.constexpr,
+    ROUGH: tl.constexpr,
 ) -> tl.tensor:
     pointers = table + first + tl.arange(0, high.shape[1])[:, None]
-    return dot(high, low, tl.load(pointers), tl.load(pointers + F), sums)
+    if ROUGH:
+        sums = tl.dot(high, tl.load(pointers), sums)
+    else:
+        sums = dot(high, low, tl.load(pointers), tl.load(pointers + F), sums)
+    return sums
 
 
 @triton.jit
@@ -170,17 +210,20 @@ def products(
     D: tl.constexpr,
     F: tl.constexpr,
     SQUARES: tl.constexpr,
+    ROUGH: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of features times a table's columns."""
+    """A tile of features times a table's columns. A ROUGH one leaves out the low parts."""
     sums = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
     table = parts + columns[None, :].to(tl.int64) * (2 * F)
     if len(held) > 0:
         for run in tl.static_range(len(held)):
-            sums = _add_run(table, *held[run], sums, F)
+            sums = _add_run(table, *held[run], sums, F, ROUGH)
     else:
         for first in range(0, 2 * D if SQUARES else D, DEPTH):
             high, low = _features(rows, row_units, origin, factors, first, DEPTH, D, SQUARES)
-            sums = _add_run(table, first, high, low, sums, F)
+            # Tensor cores round towards zero, so a long sum within them would drift. Triton would put
+            # a plain addition back within them.
+            sums = tl.fma(_add_run(table, first, high, low, tl.zeros_like(sums), F, ROUGH), 1.0, sums)
     return sums * row_units[:, None] * tl.load(units + columns)[None, :]
 
 

@@ -35,6 +35,6 @@ def _project(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     rows = x + tl.minimum(row, N - 1) * D
     largest, _ = extent(rows, origin, None, D)
-    tile = products(rows, (), unit_for(largest), origin, None, parts, units, columns, D, F, False)
+    tile = products(rows, (), unit_for(largest), origin, None, parts, units, columns, D, F, False, False)
     tile += tl.load(bias + columns, columns < M)[None, :]
     tl.store(coordinates + row * M + columns[None, :], tile, (row < N) & (columns < M)[None, :])

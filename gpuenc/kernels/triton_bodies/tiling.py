@@ -15,14 +15,16 @@ class Tiling(NamedTuple):
     columns: int
     warps: int
     stages: int
+    registers: int | None = None  # a limit for each thread, so that more programs share a processor
 
     @property
-    def options(self) -> dict[str, int]:
+    def options(self) -> dict[str, int | None]:
         return {
             "ROWS": self.rows,
             "COLUMNS": self.columns,
             "num_warps": self.warps,
             "num_stages": self.stages,
+            "maxnreg": self.registers,
         }
 
 
