@@ -31,7 +31,7 @@ nearest = Primitive(neighbors.nearest, "numba", "triton", float64_in=["numba"])
 sum_residuals = Primitive(
     residuals.sum_residuals, "numba", "triton", pieces=pieces.sum_residuals, float64_in=["numba"]
 )
-sum_clusters = Primitive(clusters.sum_clusters, "numba", constant=[1, 2], float64_in=["numba"])
+sum_clusters = Primitive(clusters.sum_clusters, "numba", "triton", constant=[1, 2], float64_in=["numba"])
 mixture_moments = Primitive(
     moments.mixture_moments,
     "numba",
@@ -44,7 +44,7 @@ mixture_moments = Primitive(
 mixture_densities = Primitive(moments.mixture_densities, pieces=pieces.by_rows)
 likeliest = Primitive(components.likeliest, "numba", float64_in=["numba"])
 smooth = Primitive(sift.smooth)
-unit_regions = Primitive(regions.unit_regions, "numba", float64_in=["numba"], traced=True)
+unit_regions = Primitive(regions.unit_regions, "numba", "triton", float64_in=["numba"], traced=True)
 densest_subset = Primitive(subset.densest_subset, "numba", "triton")
 solve_locally = Primitive(locality.solve_locally, "numba", "triton", pieces=pieces.solve_locally)
 additive_gram = Primitive(gram.additive_gram, "numba", "triton", pieces=pieces.additive_gram)

@@ -28,7 +28,18 @@ def calls():
     yield kernels.orientation_cells, (torch.rand(1600), frames, 0.005, False, True)
     yield kernels.project, (x, x[0], torch.rand(80, 128), torch.rand(80))
     yield kernels.nearest, (x, torch.rand(1024, 128), 5)
+    many = torch.rand(1024, 384), Segments(torch.tensor([0, 30, 1024]))
     yield kernels.sum_residuals, (x, segments, x)
+    yield kernels.sum_residuals, (*many, torch.rand(2, 384))
+    yield kernels.sum_clusters, (x, segments, x, False)
+    yield kernels.sum_clusters, (*many, torch.rand(32, 384), True)
+    lone, pyramid = (
+        (torch.tensor([0]), torch.tensor([1])),
+        (torch.tensor([0, 1, 0, 1]), torch.tensor([2, 1, 1])),
+    )
+    yield kernels.unit_regions, (torch.rand(2, 1, 32, 1536), *lone, None, 1, True)
+    yield kernels.unit_regions, (torch.rand(2, 1, 16, 16), *lone, None, 0.3, False)
+    yield kernels.unit_regions, (torch.rand(2, 2, 512, 80), *pyramid, torch.rand(2, 3, 512), 0.5, False)
     yield (
         kernels.densest_subset,
         (torch.zeros(64, 20, dtype=torch.int64), torch.zeros(256, 256, dtype=torch.int32), 15, None),

@@ -47,3 +47,20 @@ def test_segments_that_threads_share(body, rng, K, D):
     lengths = [7000, 0, 255, 256, 257, 1, 9000]
     x, centers = (rng.normal(size=(n, D)).astype(np.float32) for n in (sum(lengths), K))
     check_clusters(body, x, lengths, centers, False, rng.permutation(len(x)))
+
+
+@pytest.mark.parametrize("K", [5, 40, 65])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_segments_that_end_around_the_ends_of_pieces(body, rng, K, shuffled):
+    lengths = [512, 0, 513, 3, 1025, 511, 0]
+    x, centers = (rng.normal(size=(n, 3)).astype(np.float32) for n in (sum(lengths), K))
+    check_clusters(body, x, lengths, centers, shuffled, rng.permutation(len(x)) if shuffled else None)
+
+
+def test_a_triton_program_completes_several_long_segments(body, rng, monkeypatch):
+    if body.backend != "triton":
+        pytest.skip("only the Triton body has such programs")
+    monkeypatch.setattr("gpuenc.kernels.triton_bodies.residuals.ADD_PROGRAMS", 30)
+    lengths = [600, 2, 1100, 0, 530]
+    x, centers = (rng.normal(size=(n, 70)).astype(np.float32) for n in (sum(lengths), 5))
+    check_clusters(body, x, lengths, centers, False)
