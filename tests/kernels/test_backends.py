@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import cache
 
 import numpy as np
 import pytest
@@ -62,6 +63,18 @@ def test_a_search_runs_on_the_host_although_triton_is_asked_for(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("GPUENC_BACKEND", "triton")
     assert ge.open_collection(np.eye(3)).search([[0, 1, 0]], 1).ids == [[1]]
+
+
+def test_models_load_and_empty_input_works_although_triton_is_asked_for(monkeypatch, rng, tmp_path):
+    model = ge.ImageEncoder(pca=4, encoder=ge.FisherVector(2), random_state=0, device="cpu")
+    ge.save(model.fit(rng.random((2, 40, 40))), tmp_path / "model.safetensors")
+    # As on a machine with a GPU, where Triton runs there and not on the host.
+    monkeypatch.setattr(backends, "_runs_on", cache(lambda name, on: name != "triton" or on.type == "cuda"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with ge.use_backend("triton"):
+        assert ge.load(tmp_path / "model.safetensors", device="cpu").dimension == model.dimension
+        assert len(ge.DenseSIFT(device="cpu").transform([])) == 0
+        assert kernels.nearest(torch.ones(0, 1), torch.ones(1, 1), 1).shape == (0, 1)
 
 
 def test_without_the_compilers_torch_does_the_work(monkeypatch, device):
