@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
@@ -90,6 +90,23 @@ def send(data: Any, device: torch.device, dtype: torch.dtype | None = None) -> T
     return tensor if dtype in (None, tensor.dtype) else tensor.to(dtype)
 
 
+def send_joined(parts: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    """`send` for flat arrays of one type, end to end. They are joined where the upload will read them."""
+    size = sum(map(len, parts))
+    if device.type != "cuda" or size * parts[0].itemsize > MAX_PINNED:
+        return send(np.concatenate(parts), device)
+    pinned = torch.empty(size, dtype=getattr(torch, parts[0].dtype.name), device="cpu", pin_memory=True)
+    np.concatenate(parts, out=pinned.numpy())
+    return pinned.to(device, non_blocking=True)
+
+
+def even_offsets(count: int, length: int, device: Device) -> Tensor:
+    """(count + 1,) offsets of consecutive runs of one length."""
+    if is_compiling() or length == 0:  # a step can be neither a symbol nor zero
+        return torch.arange(count + 1, device=device) * length
+    return torch.arange(0, (count + 1) * length, length, device=device)
+
+
 def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`torch.empty`. On the host NumPy makes it, and asks for huge pages, which are much faster to fill."""
     if device.type != "cpu" or is_compiling():
@@ -141,18 +158,16 @@ def filled_with(array: np.ndarray, batches: Iterable[Tensor]) -> np.ndarray:
     return array[:filled]
 
 
-def fetch_later(numbers: Tensor) -> Callable[[], Any]:
-    """`numbers.tolist`, which waits for them alone, and not for work that a GPU is given meanwhile."""
-    if not numbers.is_cuda:
-        return numbers.tolist
-    copy, done = (
-        numbers.to("cpu", non_blocking=True),
-        torch.cuda.current_stream(numbers.device).record_event(),
-    )
+def fetch_later(*tensors: Tensor) -> Callable[[], list[Any]]:
+    """Each tensor's `tolist`, which waits for them alone, and not for work that a GPU is given meanwhile."""
+    if not tensors[0].is_cuda:
+        return lambda: [tensor.tolist() for tensor in tensors]
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    done = torch.cuda.current_stream(tensors[0].device).record_event()
 
-    def wait() -> Any:
+    def wait() -> list[Any]:
         done.synchronize()
-        return copy.tolist()
+        return [copy.tolist() for copy in copies]
 
     return wait
 
@@ -182,9 +197,9 @@ def _check_rows(rows: Tensor) -> None:
 
 def first_bad_row(rows: Tensor) -> tuple[int, str] | None:
     """The first row that cannot be computed with, and what it holds."""
-    rows = rows.detach()
     if _within(rows, MAX_MAGNITUDE):
         return None
+    rows = rows.detach()
     magnitudes = torch.maximum(rows.amax(dim=1), -rows.amin(dim=1))
     row = int((~(magnitudes <= MAX_MAGNITUDE)).nonzero()[0])
     return row, f"a value beyond ±{MAX_MAGNITUDE:g}" if magnitudes[row].isfinite() else "NaN or infinity"
@@ -192,7 +207,20 @@ def first_bad_row(rows: Tensor) -> tuple[int, str] | None:
 
 def _within(values: Tensor, limit: float) -> bool:
     """In one pass, and with one wait for a GPU. NaN is not within any limit."""
-    return values.numel() == 0 or all(abs(end) <= limit for end in torch.stack(values.aminmax()).tolist())
+    if values.numel() == 0:
+        return True
+    if values.is_cuda:  # one launch; a CPU is much slower at this norm than at the extremes
+        return torch.linalg.vector_norm(_constant(values), torch.inf).item() <= limit
+    return all(abs(end) <= limit for end in extremes(values))
+
+
+def extremes(*tensors: Tensor) -> list[float]:
+    """The least and the greatest value of each tensor in turn, with one wait for a GPU."""
+    return torch.stack([end for tensor in tensors for end in _constant(tensor).aminmax()]).tolist()
+
+
+def _constant(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def as_shaped(name: str, data: Any, shape: tuple[int, ...], rows: Tensor) -> Tensor:
@@ -208,5 +236,5 @@ def as_shaped(name: str, data: Any, shape: tuple[int, ...], rows: Tensor) -> Ten
 
 @guard
 def _check_finite(tensor: Tensor, name: str) -> None:
-    if not _within(tensor.detach(), sys.float_info.max):
+    if not _within(tensor, sys.float_info.max):
         raise ValueError(f"{name} holds NaN or infinity")

@@ -9,8 +9,9 @@ from typing import Any, overload
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from gpuenc.arrays import as_float, first_bad_row, send, share
+from gpuenc.arrays import as_float, even_offsets, first_bad_row, send, share
 from gpuenc.operators import guard
 
 
@@ -86,8 +87,15 @@ class Descriptors:
     def device(self) -> torch.device:
         return self.values.device
 
+    def common_length(self) -> int:
+        """The number of descriptors in every image. It is 0 if they differ, or are hidden by the compiler."""
+        if is_compiling():
+            return 0
+        lengths = np.diff(self.offsets.numpy())
+        return int(lengths[0]) if len(lengths) and (lengths == lengths[0]).all() else 0
+
     def empty_items(self) -> list[int]:
-        return (self.lengths == 0).nonzero()[:, 0].tolist()
+        return np.flatnonzero(np.diff(self.offsets.numpy()) == 0).tolist()
 
     def owner(self, row: int) -> int:
         """The image that a row belongs to."""
@@ -158,9 +166,7 @@ def as_descriptors(sets: Any) -> Descriptors:
                 f"expected a list of (N, D) matrices or a (B, N, D) array, not shape {tuple(sets.shape)}; "
                 "pass a single set as [matrix]"
             )
-        sets = Descriptors(
-            as_float(sets).flatten(0, 1), torch.arange(len(sets) + 1, device="cpu") * sets.shape[1]
-        )
+        sets = Descriptors(as_float(sets).flatten(0, 1), even_offsets(len(sets), sets.shape[1], "cpu"))
     elif not isinstance(sets, Descriptors):
         sets = Descriptors.from_list(list(sets))
     values = _check_items(sets.values, sets.offsets)

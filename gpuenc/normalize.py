@@ -39,7 +39,13 @@ def unit_rows(rows: Tensor) -> Tensor:
 
 
 def reciprocal(values: Tensor) -> Tensor:
-    return (values > 0) / values.masked_fill(values == 0, 1)
+    """1 / v for positive values, and 0 for the others."""
+    return torch.threshold(values, 0, torch.inf).reciprocal()
+
+
+def reciprocal_root(values: Tensor) -> Tensor:
+    """1 / √v for positive values, and 0 for the others."""
+    return torch.threshold(values, 0, torch.inf).rsqrt()
 
 
 def scaled(values: Tensor, factors: Tensor) -> Tensor:

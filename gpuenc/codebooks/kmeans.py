@@ -9,7 +9,7 @@ from sklearn.base import ClusterMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 from torch.linalg import vecdot
-from torch.nn.functional import normalize
+from torch.nn.functional import mse_loss, normalize
 
 from gpuenc import kernels
 from gpuenc.arrays import Device, as_shaped, fetch_later, like, send, share, to_numpy
@@ -146,34 +146,34 @@ class KMeans(ClusterMixin, TransformerMixin, Estimator):
 
     def _lloyd(self, rows: Rows, centers: Tensor) -> tuple[Tensor, int]:
         tolerance = self.tol and self.tol * float(column_variances(rows).mean())
-        labels, ahead = None, None
+        before, counts_before, ahead = centers.new_empty(0), None, None
         for step in range(1, self.max_iter + 1):
-            residuals, sizes, words = ahead or _total_clusters(rows, centers)
-            moved = self._in_metric(centers + (residuals[0] / sizes.T.clamp(min=1)).to(centers.dtype))
-            shift = (moved - centers).square().sum()
-            if labels is not None:
-                shift *= (words != labels).any()  # or else it is rounding
-            numbers = fetch_later(torch.stack([shift, sizes.min()]))
-            centers, labels = moved, words
+            residuals, sizes, labels = ahead or _total_clusters(rows, centers)
+            moved = self._in_metric(centers.addcdiv(residuals[0], sizes.T.clamp(min=1)).to(centers.dtype))
+            numbers, centers = fetch_later(mse_loss(moved, centers, reduction="sum"), sizes), moved
             ahead = _total_clusters(rows, centers) if rows.on_gpu and step < self.max_iter else None
-            shift, smallest = numbers()
-            if smallest == 0 and _restart_empty(rows, centers, labels, sizes[0]):
+            shift, [counts] = numbers()
+            if 0 in counts and _restart_empty(rows, centers, labels, sizes[0]):
                 ahead = None
-            elif shift <= tolerance:
+            # With the same labels any shift is rounding. They can be the same only if the counts are.
+            elif shift <= tolerance or (counts == counts_before and torch.equal(labels, before)):
                 return centers, step
+            before, counts_before = labels, counts
         return centers, self.max_iter
 
 
 def _total_clusters(rows: Rows, centers: Tensor) -> Clusters:
-    """The clusters of all rows as one segment, with int32 words. The blocks' sums are added in float64."""
-    words = torch.empty(len(rows), dtype=torch.int32, device=rows.device)
+    """The clusters of all rows as one segment. Several blocks give float64 sums and int32 words."""
     for place, x in rows.blocks():
         block = kernels.sum_clusters(x, Segments.whole(x), centers, False)
-        words[place] = block.words
         if place.start == 0:
-            residuals, counts = block.residuals, block.counts
+            residuals, counts, words = block
+            if place.stop == len(rows):
+                continue  # a pass must run to its end, or its values would be checked again
+            words = torch.empty(len(rows), dtype=torch.int32, device=rows.device)
         else:
             residuals, counts = residuals.double() + block.residuals, counts + block.counts
+        words[place] = block.words
     return Clusters(residuals, counts, words)
 
 

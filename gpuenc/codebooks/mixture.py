@@ -1,5 +1,6 @@
 """Diagonal Gaussian mixtures, fitted by expectation-maximisation."""
 
+import math
 import warnings
 from collections.abc import Callable
 from functools import reduce
@@ -9,9 +10,10 @@ import torch
 from sklearn.base import DensityMixin
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from gpuenc import kernels
-from gpuenc.arrays import Device, as_shaped, fetch_later, like, send, share, to_numpy
+from gpuenc.arrays import Device, as_shaped, extremes, fetch_later, like, send, share, to_numpy
 from gpuenc.chunks import chunks
 from gpuenc.codebooks.assignment import assign, check_enough_rows, column_variances
 from gpuenc.codebooks.kmeans import KMeans
@@ -33,12 +35,23 @@ class Mixture(NamedTuple):
     @classmethod
     def checked(cls, weights: Any, means: Any, variances: Any, rows: Tensor) -> "Mixture":
         """A user's arrays, with the device and type of `rows`."""
-        shape = (share(weights).numel(), rows.shape[1])
+        given = cls(share(weights), share(means), share(variances))
+        shape = (given.weights.numel(), rows.shape[1])
+        if not is_compiling() and given._is_ready(shape, rows):
+            return given
         return cls(
-            as_shaped("weights", _check_signs(share(weights), share(variances)), shape[:1], rows),
-            as_shaped("means", means, shape, rows),
-            as_shaped("variances", variances, shape, rows),
+            as_shaped("weights", _check_signs(given.weights, given.variances), shape[:1], rows),
+            as_shaped("means", given.means, shape, rows),
+            as_shaped("variances", given.variances, shape, rows),
         )
+
+    def _is_ready(self, shape: tuple[int, int], rows: Tensor) -> bool:
+        """Whether nothing is to be converted or refused. Unlike naming a fault, it takes one wait."""
+        found = [(part.shape, part.dtype, part.device, part.is_contiguous()) for part in self]
+        if 0 in shape or found != [(s, rows.dtype, rows.device, True) for s in (shape[:1], shape, shape)]:
+            return False
+        lightest, heaviest, _, _, narrowest, _ = ends = extremes(*self)
+        return all(map(math.isfinite, ends)) and lightest >= 0 and heaviest > 0 and narrowest > 0
 
 
 @guard
@@ -114,10 +127,10 @@ class GaussianMixture(DensityMixin, Estimator):
         for self.n_iter_ in range(1, self.max_iter + 1):  # noqa: B020
             moments, last = ahead or _total_moments(x, mixture), self.n_iter_ == self.max_iter
             mixture = _maximize(mixture, moments, floor)
-            numbers = fetch_later(torch.stack([moments.log_likelihood[0], moments.mass.min()]))
+            numbers = fetch_later(moments.log_likelihood, moments.mass)
             ahead = _total_moments(x, mixture) if x.on_gpu and not last else None  # or else it would idle
-            total, lightest = numbers()
-            change, likelihood = total / len(x) - likelihood, total / len(x)
+            [total], [masses] = numbers()
+            change, likelihood, lightest = total / len(x) - likelihood, total / len(x), min(masses)
             restarted = lightest < STARVED and not last and _restart_starved(mixture, moments.mass[0], floor)
             ahead = None if restarted else ahead
             self.converged_ = abs(change) < self.tol and not restarted

@@ -9,7 +9,7 @@ from gpuenc import kernels
 from gpuenc.arrays import Device, send
 from gpuenc.descriptors import Descriptors
 from gpuenc.encoders.regions import MAX_REGIONS, Pyramid, Regions
-from gpuenc.encoders.words import WordEncoder, bins_of, check_assignment, count_bins, soft_sums
+from gpuenc.encoders.words import WordEncoder, bins_of, check_assignment, count_bins, count_rows, soft_sums
 from gpuenc.normalize import reciprocal
 from gpuenc.parameters import check_integer
 
@@ -22,7 +22,10 @@ def bag_of_words(
 ) -> Tensor:
     """For each region: its count of each word, times its grid's weight, over the image's number of rows."""
     if sigma is None:
-        bins = bins_of(sets, regions, kernels.nearest(sets.values, centers, 1), len(centers))
+        words = kernels.nearest(sets.values, centers, 1)
+        if regions.count == 1 and (length := sets.common_length()):  # a matrix of words needs no uploads
+            return count_rows(words.reshape(-1, length), len(centers)).to(centers.dtype).mul_(1 / length)
+        bins = bins_of(sets, regions, words, len(centers))
         counts = count_bins(bins, len(sets) * regions.cells, len(centers)).to(centers.dtype)
     else:
         counts, _ = soft_sums(sets, centers, regions, sigma)

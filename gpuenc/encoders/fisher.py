@@ -12,7 +12,7 @@ from gpuenc.descriptors import Descriptors
 from gpuenc.encoders import foreign
 from gpuenc.encoders.base import Encoder
 from gpuenc.encoders.regions import Pyramid, Regions
-from gpuenc.normalize import power_up_to_scale, reciprocal, scaled, signed_power, unit_blocks
+from gpuenc.normalize import power_up_to_scale, reciprocal, reciprocal_root, scaled, unit_blocks
 from gpuenc.parameters import check_choice, check_flags, check_number
 
 LAYOUTS = ("vlfeat", "scikit-image")
@@ -32,17 +32,17 @@ def fisher_vector(
     cells = regions.segments(sets)
     moments = kernels.mixture_moments(sets.values, cells, *mixture, support)
     per_row = reciprocal(regions.merge(cells.lengths.to(sets.values.dtype)))[..., None]
-    per_weight = reciprocal(signed_power(torch.stack([mixture.weights, 2 * mixture.weights]), 0.5))
-    scikit_image = layout == "scikit-image"
+    per_weight = reciprocal_root(torch.cat([mixture.weights, 2 * mixture.weights]))
+    K, scikit_image = len(mixture.weights), layout == "scikit-image"
     if scikit_image:
-        per_weight = torch.stack([per_weight[0], -per_weight[1]])
+        per_weight = torch.cat([per_weight[:K], -per_weight[K:]])
 
-    deviations, factors = moments.deviations.flatten(1, 2), per_row * per_weight.flatten()
+    deviations, factors = moments.deviations.flatten(1, 2), per_row * per_weight
     if improved and not (weight_block or scikit_image):
         return regions.unit_vectors(deviations, factors, power, per_block=False)
     blocks = scaled(regions.merge(deviations), factors[..., None]).flatten(2)
     if weight_block or scikit_image:
-        surplus = (regions.merge(moments.mass) * per_row - mixture.weights) * (per_row > 0) * per_weight[0]
+        surplus = (regions.merge(moments.mass) * per_row - mixture.weights) * (per_row > 0) * per_weight[:K]
         blocks = torch.cat([surplus, blocks] if scikit_image else [blocks, surplus], dim=2)
     return unit_blocks(power_up_to_scale(blocks, power)) if improved else blocks.flatten(1)
 

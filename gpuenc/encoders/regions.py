@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from gpuenc import kernels
-from gpuenc.arrays import send
+from gpuenc.arrays import even_offsets, send
 from gpuenc.descriptors import Descriptors
 from gpuenc.kernels.layout import Segments
 from gpuenc.kernels.torch_bodies.regions import merge
@@ -78,13 +78,16 @@ class Regions:
 
     def segments(self, sets: Descriptors) -> Segments:
         """One segment for each cell of each image."""
-        if self.cells == 1:
-            return Segments(send(sets.offsets, sets.device))
-        return Segments.by_key(self.cell_of_rows(sets), len(sets) * self.cells)
+        if self.cells > 1:
+            return Segments.by_key(self.cell_of_rows(sets), len(sets) * self.cells)
+        if sets.values.is_cuda and (length := sets.common_length()):  # cheaper to make than to upload
+            return Segments(even_offsets(len(sets), length, sets.device))
+        return Segments(send(sets.offsets, sets.device))
 
     def merge(self, cells: Tensor, mode: str = "sum") -> Tensor:
         """(B × cells, ...) to (B, regions, ...), by "sum" or "max"."""
-        return merge(self._by_image(cells), self._members, self._sizes, mode)
+        by_image = self._by_image(cells)
+        return by_image if self.count == 1 else merge(by_image, self._members, self._sizes, mode)
 
     def unit_vectors(self, cells: Tensor, factors: Tensor | None, power: float, per_block: bool) -> Tensor:
         """`kernels.unit_regions` of (B × cells, G, D) sums, which it may overwrite."""

@@ -34,8 +34,7 @@ def vlad(
     else:
         cosine = assignment == "cosine"
         centers = unit_rows(centers) if cosine else centers
-        residuals, counts, _ = kernels.sum_clusters(sets.values, regions.segments(sets), centers, cosine)
-        mass = counts.to(residuals.dtype)
+        residuals, mass, _ = kernels.sum_clusters(sets.values, regions.segments(sets), centers, cosine)
     return normalized(mass, residuals, regions, by_mass, power, per_block)
 
 
@@ -43,7 +42,7 @@ def normalized(
     mass: Tensor, residuals: Tensor, regions: Regions, by_mass: bool, power: float, per_block: bool
 ) -> Tensor:
     """Vectors from each cell's (K,) masses and (K, D) sums of residuals, which may be overwritten."""
-    factors = reciprocal(regions.merge(mass)) if by_mass else None
+    factors = reciprocal(regions.merge(mass.to(residuals.dtype))) if by_mass else None
     return regions.unit_vectors(residuals, factors, power, per_block)
 
 

@@ -107,8 +107,13 @@ def bins_of(sets: Descriptors, regions: Regions, words: Tensor, K: int) -> Tenso
 
 def count_bins(bins: Tensor, cells: int, K: int) -> Tensor:
     """(cells, K) int32 counts. Unlike `bincount`, this does not wait for a GPU."""
-    counts = torch.zeros(cells * K, dtype=torch.int32, device=bins.device)
-    return counts.scatter_add_(0, bins.flatten(), counts.new_ones(1).expand(bins.numel())).view(cells, K)
+    return count_rows(bins.flatten(), cells * K).view(cells, K)
+
+
+def count_rows(values: Tensor, K: int) -> Tensor:
+    """(..., K) int32 counts of the values along the last axis, which lie in [0, K)."""
+    counts = torch.zeros(*values.shape[:-1], K, dtype=torch.int32, device=values.device)
+    return counts.scatter_add_(-1, values, counts.new_ones(1).expand(values.shape))
 
 
 def soft_sums(

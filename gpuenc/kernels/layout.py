@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpuenc.arrays import even_offsets
+
 MIN_POSTERIOR = 1e-6  # smaller posteriors count as zero, as in VLFeat
 LARGE_AXES = 2**20  # values in a projection's axes that outgrow the cache, as in a PCA of whole vectors
 
@@ -26,7 +28,7 @@ class Segments(NamedTuple):
 
     @classmethod
     def whole(cls, rows: Tensor) -> Segments:
-        return cls(torch.arange(2, device=rows.device).mul_(len(rows)))
+        return cls(even_offsets(1, rows.shape[0], rows.device))
 
     @classmethod
     def by_key(cls, keys: Tensor, count: int) -> Segments:
