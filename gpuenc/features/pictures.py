@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from gpuenc.arrays import Array, as_float, send, to_numpy
+from gpuenc.arrays import Array, as_float, extremes, send, send_joined, to_numpy
 from gpuenc.errors import ItemError, SmallImageWarning
 from gpuenc.features.items import as_sequence, without_label
 from gpuenc.io.images import as_picture, channels_last, check_float_range, luma, unit_range
@@ -65,34 +66,55 @@ def prepare(item: Any, index: int, grey: bool, max_side: int | None = None) -> A
 
 def pack(batch: Sequence[Numbered], device: torch.device, grey: bool) -> tuple[Tensor, np.ndarray]:
     """All pixels in [0, 1], as (P,) if `grey` or else (P, 3), and the (B, 2) heights and widths."""
-    pictures = [picture for _, picture in batch]
-    sizes = np.array([side for picture in pictures for side in (*picture.shape,)[:2]], np.int64).reshape(
-        -1, 2
-    )
-    if all(isinstance(picture, np.ndarray) for picture in pictures) and len({p.dtype for p in pictures}) > 1:
-        pictures = list(map(unit_range, pictures))  # scaled pictures are floats; one upload still serves all
-    if len({(type(picture), picture.dtype, picture.ndim, picture.device) for picture in pictures}) != 1:
-        parts = [pack([member], device, grey)[0] for member in batch]
-        return torch.cat(parts or [torch.empty((0,) if grey else (0, 3), device=device).float()]), sizes
+    sizes = np.array([side for _, picture in batch for side in picture.shape[:2]], np.int64).reshape(-1, 2)
+    if not batch:
+        return torch.empty((0,) if grey else (0, 3), dtype=torch.float32, device=device), sizes
+    if device.type == "cpu" and all(isinstance(picture, np.ndarray) for _, picture in batch):
+        batch = _of_one_type(batch)
+    groups: dict[Any, list[Numbered]] = {}
+    runs: list[tuple[Any, int]] = []  # of consecutive pictures of one kind, with their number of pixels
+    for kind, members in groupby(batch, _kind):
+        groups.setdefault(kind, []).extend(run := list(members))
+        runs.append((kind, sum(picture.shape[0] * picture.shape[1] for _, picture in run)))
+    packed = {kind: _pack_alike(group, device, grey) for kind, group in groups.items()}
+    if len(runs) == 1:
+        return packed[runs[0][0]], sizes
+    pieces = {kind: iter(packed[kind].split([n for other, n in runs if other == kind])) for kind in packed}
+    return torch.cat([next(pieces[kind]) for kind, _ in runs]), sizes
 
-    flat: list[Any] = [picture.ravel() for picture in pictures]
+
+def _of_one_type(batch: Sequence[Numbered]) -> Sequence[Numbered]:
+    """With no upload to shrink, converting each array is cheaper than a second copy of them all."""
+    mixed = len({picture.dtype for _, picture in batch}) > 1
+    return [(index, unit_range(picture)) for index, picture in batch] if mixed else batch
+
+
+def _kind(member: Numbered) -> tuple[Any, ...]:
+    picture = member[1]
+    return picture.device if isinstance(picture, Tensor) else None, picture.dtype, picture.ndim
+
+
+def _pack_alike(batch: Sequence[Numbered], device: torch.device, grey: bool) -> Tensor:
+    """The pixels of pictures of one kind, which travel in their own type and in one upload."""
+    flat: list[Any] = [picture.ravel() for _, picture in batch]
     on_host = isinstance(flat[0], np.ndarray)
-    stored = send(np.concatenate(flat) if on_host else torch.cat(flat), device).view(
-        -1, *pictures[0].shape[2:]
-    )
+    stored = send_joined(flat, device) if on_host else send(torch.cat(flat), device)
+    stored = stored.view(-1, *batch[0][1].shape[2:])
     if stored.dtype in WHITE:
-        pixels = stored.float().div_(WHITE[stored.dtype])
+        pixels = stored.float()
+        # Given a plain number, CUDA would multiply by its reciprocal, which rounds differently.
+        pixels.div_(pixels.new_full((), WHITE[stored.dtype]))
     else:
         pixels = stored if on_host else _checked(as_float(stored), batch)
     if pixels.ndim == 1:
-        return pixels if grey else pixels[:, None].expand(-1, 3), sizes
-    return luma(*pixels.unbind(1)) if grey else pixels, sizes
+        return pixels if grey else pixels[:, None].expand(-1, 3)
+    return luma(*pixels.unbind(1)) if grey else pixels
 
 
 def _checked(pixels: Tensor, batch: Sequence[Numbered]) -> Tensor:
     """Check float tensors for the whole batch, since each look at a GPU's values is a wait."""
     try:
-        check_float_range(*torch.stack(pixels.detach().aminmax()).tolist())
+        check_float_range(*extremes(pixels))
     except ValueError:
         for index, picture in batch:
             prepare(to_numpy(as_float(picture)), index, grey=False)

@@ -1,5 +1,6 @@
 """Pictures from files, PIL images and arrays. Worker processes import this, so it leaves torch alone."""
 
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -200,7 +201,7 @@ def _checked(array: np.ndarray) -> np.ndarray:
 
 
 def check_float_range(low: float, high: float) -> None:
-    if not np.isfinite([low, high]).all():
+    if not (math.isfinite(low) and math.isfinite(high)):
         raise ValueError("the pixels hold NaN or infinity")
     if low < -_FLOAT_SLACK or high > 1 + _FLOAT_SLACK:
         raise ValueError(
@@ -222,7 +223,7 @@ def _fitted(size: Size, max_side: int | None) -> Size:
 
 def _render(pixels: np.ndarray, size: Size, grey: bool) -> np.ndarray:
     """Flatten transparency, make grey and scale, in steps that give the same bits from every depth."""
-    channels = np.moveaxis(np.atleast_3d(pixels), 2, 0)
+    channels = np.atleast_3d(pixels).transpose(2, 0, 1)
     resize = size != _size_of(pixels)
     if not resize and (len(channels) == 1 or (len(channels) == 3 and not grey)):
         return np.ascontiguousarray(pixels)
