@@ -45,7 +45,7 @@ def reciprocal(values: Tensor) -> Tensor:
 
 def reciprocal_root(values: Tensor) -> Tensor:
     """1 / √v for positive values, and 0 for the others."""
-    return torch.threshold(values, 0, torch.inf).rsqrt()
+    return torch.threshold(values, 0, torch.inf).sqrt().reciprocal()  # the derivative of `rsqrt` overflows
 
 
 def scaled(values: Tensor, factors: Tensor) -> Tensor:

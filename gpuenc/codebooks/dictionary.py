@@ -135,7 +135,7 @@ class DictionaryLearning(TransformerMixin, Estimator):
 
     def code(self, sets: Descriptors) -> Codes:
         """`transform` for one checked batch, on its own device. The codes stay sparse."""
-        atoms = send(self.components_, sets.device, sets.values.dtype)
+        atoms = send(self.components_, sets.device, sets.values.dtype).contiguous()
         fixed = sets.with_values(sets.values.detach())
         if (coupling := self._coupling(fixed)) is None:
             return lasso(sets.values, atoms, self.alpha)

@@ -118,7 +118,7 @@ class KMeans(ClusterMixin, TransformerMixin, Estimator):
 
     def _rows_and_centers(self, X: Any) -> tuple[Rows, Tensor]:
         rows = self._rows_in_metric(self._blocks_to_apply(X).detached())
-        return rows, send(self.cluster_centers_, rows.device, rows.dtype)
+        return rows, send(self.cluster_centers_, rows.device, rows.dtype).contiguous()
 
     def _rows_in_metric(self, rows: Rows) -> Rows:
         return rows.changed(normalize) if self.metric == "cosine" else rows

@@ -173,7 +173,8 @@ class GaussianMixture(DensityMixin, Estimator):
 
     def mixture_for(self, x: Rows | Tensor) -> Mixture:
         """The fitted arrays, with the device and type of `x`."""
-        return Mixture(*(send(a, x.device, x.dtype) for a in (self.weights_, self.means_, self.covariances_)))
+        arrays = self.weights_, self.means_, self.covariances_
+        return Mixture(*(send(array, x.device, x.dtype).contiguous() for array in arrays))
 
     def _from_densities(self, X: Any, finish: Callable[[Tensor], Tensor]) -> Any:
         rows = self._blocks_to_apply(X)

@@ -126,7 +126,7 @@ class KDNFisherVector(FisherVector):
     def _support(self, x: Tensor, mixture: Mixture) -> Tensor:
         # `set_params` may have changed n_components since the fit.
         check_count("candidates", self.candidates, "the fitted n_components", len(mixture.means))
-        directions = send(self.directions_, x.device)
+        directions = send(self.directions_, x.device).contiguous()
         return densest_neighborhoods(x, mixture, directions, self.candidates, self.keep, self.keep_best)
 
     def _fit_codebook(self, rows: Tensor, seed: int) -> None:

@@ -80,7 +80,7 @@ class WordEncoder(Encoder):
         return super()._wrong_width(shape) + f"; if the centres are transposed, {_ORIENTATION}" * transposed
 
     def _centers_for(self, sets: Descriptors) -> Tensor:
-        return send(self.kmeans_.cluster_centers_, sets.device, sets.values.dtype)
+        return send(self.kmeans_.cluster_centers_, sets.device, sets.values.dtype).contiguous()
 
 
 def as_words(name: str, data: Any, rows: Tensor) -> Tensor:

@@ -88,7 +88,7 @@ class Primitive(Generic[P, R]):
     ) -> None:
         self.name, self.__doc__ = torch_body.__name__, torch_body.__doc__
         self.module = torch_body.__module__.rpartition(".")[2]
-        self.defaults = self.backends = (*others, "torch")
+        self.backends = (*others, "torch")
         self.torch_body, self.backward_in, self.traced = torch_body, backward_in, traced
         self.float64_in = float64_in
         if not traced:
@@ -129,7 +129,7 @@ class Primitive(Generic[P, R]):
                 return backend if backend in self.backends else "torch"
             if backend in self.backends:  # a search, which has no Triton body, runs on the host in any case
                 raise _cannot_run(backend, f"on device '{device}'")
-        return next(name for name in self.defaults if _runs_on(name, device))
+        return next(name for name in self.backends if _runs_on(name, device))
 
     def body(self, backend: str) -> Callable[..., Any]:
         return getattr(_import(f"gpuenc.kernels.{backend}_bodies.{self.module}"), self.name)

@@ -142,3 +142,12 @@ def test_a_bad_mixture_is_named(rng, spoil, message):
 def test_a_bad_pyramid_is_named(pyramid):
     with pytest.raises(ValueError, match="pyramid"):
         ge.FisherVector(pyramid=pyramid).check_parameters()
+
+
+def test_a_starved_weight_keeps_the_gradients_finite(rng):
+    mixture = random_mixture(rng, 3, 4)
+    logits = torch.tensor([0.0, 0.0, -60.0], requires_grad=True)
+    x, means, variances = map(torch.as_tensor, (draw(rng, mixture, 50)[None], *mixture[1:]))
+    ge.functional.fisher_vector(x, logits.softmax(0), means, variances).sum().backward()
+    assert logits.grad.isfinite().all()
+    assert logits.grad[0] != 0

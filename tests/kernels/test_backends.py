@@ -142,3 +142,29 @@ assert ThreadPoolExecutor().submit(torch.get_num_threads).result() == before[0]
 print(settings() == before, sorted({"faiss", "kornia", "skimage"} & set(sys.modules)))
 """
     assert run_python(code) == "True []"
+
+
+def test_fitted_arrays_in_column_order(device, rng):
+    x = rng.normal(size=(300, 5)).astype(np.float32)
+    kmeans, mixture = ge.KMeans(7, device=device).fit(x), ge.GaussianMixture(3, device=device).fit(x)
+    labels, score = kmeans.predict(x), mixture.score(x)
+    kmeans.cluster_centers_, mixture.means_ = map(
+        np.asfortranarray, (kmeans.cluster_centers_, mixture.means_)
+    )
+    np.testing.assert_array_equal(kmeans.predict(x), labels)
+    assert mixture.score(x) == score
+
+
+def test_float32_work_where_torch_defaults_to_float64(device, rng):
+    mixture = random_mixture(rng, 7, 5)
+    x = torch.as_tensor(draw(rng, mixture, 50), device=device)[None]
+
+    def encode():
+        return torch.cat([ge.functional.fisher_vector(x, *mixture), ge.functional.vlad(x, mixture[1])], dim=1)
+
+    expected = encode()
+    torch.set_default_dtype(torch.float64)
+    try:
+        torch.testing.assert_close(encode(), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)

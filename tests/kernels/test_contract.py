@@ -109,6 +109,15 @@ class TestMixtureMoments:
         x = np.concatenate([draw(rng, mixture, 2 * n), np.tile(means[3], (2 * n, 1))])
         check_moments(body, x, [3 * n, n], (weights, means, variances))
 
+    @pytest.mark.parametrize(("D", "variance"), [(2, 1e-3), (16, 2e-5), (64, 1e-3), (128, 1e-7)])
+    def test_narrow_component_that_comes_second(self, body, rng, D, variance):
+        means, variances = (np.outer(column, np.ones(D)) for column in ([2, 2, -4], [variance, 1, 1]))
+        mixture = [part.astype(np.float32) for part in (np.full(3, 1 / 3), means, variances)]
+        directions, lags = rng.normal(size=(40, D)), rng.uniform(0.1, 4, (40, 1))
+        radii = np.sqrt((2 * lags - D * np.log(variance)) / (1 / variance - 1))
+        x = 2 + directions * radii / np.linalg.norm(directions, axis=1, keepdims=True)
+        check_moments(body, x.astype(np.float32), [40], mixture)
+
     @pytest.mark.parametrize("far", [1e3, 1e6])
     def test_outlier_among_ordinary_rows(self, body, rng, hard_mixture, far):
         x = draw(rng, hard_mixture, 100)

@@ -12,7 +12,7 @@ MAX_VARIANTS = 256  # remembered for one kernel; Triton's own cache holds the co
 
 
 class Kernel:
-    """`triton.jit` for a function that the host launches, and whose first argument is a tensor.
+    """`triton.jit` for a function that the host launches.
 
     It goes straight to the code that was compiled for the same types, alignments and numbers.
     The integers that are named as `varying` are not compiled in, nor is the alignment of `unaligned` tensors.
@@ -33,13 +33,13 @@ class Kernel:
 
     def _launch(self, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
         values = [*arguments, *(named[name] for name in self.names[len(arguments) :])]
-        traits = [values[0].get_device(), *(item for item in named.items() if item[0] not in self.names)]
+        traits: list[Any] = [item for item in named.items() if item[0] not in self.names]
         for place, value in enumerate(values):
             if isinstance(value, Tensor):
                 values[place] = address = value.data_ptr()
-                traits.append((value.dtype, address % 16 == 0))
+                traits.append((value.get_device(), value.dtype, address % 16 == 0))
             else:
-                traits.append(value < 2**31 if self.varies[place] else value)
+                traits.append(value < 2**31 if self.varies[place] else (type(value), value))
         if compiled := self.variants.get(key := tuple(traits)):
             compiled[(*grid, 1, 1)[:3]](*values)
             return

@@ -7,28 +7,39 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpuenc.kernels.layout import MIN_POSTERIOR
 from gpuenc.kernels.triton_bodies.launch import kernel
 from gpuenc.kernels.triton_bodies.product import LOWEST, Table, store_parts, unit_for
 from gpuenc.kernels.triton_bodies.tiling import ceil_div
 
 LOG2_E = tl.constexpr(1 / math.log(2))
 LOG_TWO_PI = tl.constexpr(math.log(2 * math.pi))
+# Strain is the size of the terms that cancel in a score. The tolerable amount grows with D, up to a limit.
+MAX_STRAIN, MAX_STRAIN_PER_VALUE = tl.constexpr(8192), tl.constexpr(16)
+ROUNDING = tl.constexpr(1e-5)  # of a score, relative to its strain, with room to spare
+NEGLIGIBLE = tl.constexpr(1 - math.log2(MIN_POSTERIOR))  # a lead that leaves the other component nothing
 
 
 class MixtureTable(NamedTuple):
     origin: Tensor
     factors: Tensor  # powers of two; z = (x − origin) * factors
     peaks: Tensor  # weighted log-density at each mean
+    margins: Tensor  # how far behind a strained component may be and still take part of a row; else LOWEST
     table: Table
 
 
 def tabulate(weights: Tensor, means: Tensor, variances: Tensor, columns: int, features: int) -> MixtureTable:
     K, D = means.shape
-    origin, factors, peaks = means.new_empty(D), means.new_empty(D), means.new_empty(columns)
+    origin, factors, peaks, margins = (means.new_empty(size) for size in (D, D, columns, columns))
     table = Table.empty(columns, features, means.device)
     _standardize[(ceil_div(D, 8),)](means, variances, origin, factors, K, D)
-    _tabulate[(columns,)](weights, means, variances, origin, factors, peaks, *table, K, D, features)
-    return MixtureTable(origin, factors, peaks, table)
+    _tabulate[(columns,)](weights, means, variances, origin, factors, peaks, margins, *table, K, D, features)
+    return MixtureTable(origin, factors, peaks, margins, table)
+
+
+@triton.jit
+def too_much(strain: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    return strain > min(MAX_STRAIN, MAX_STRAIN_PER_VALUE * D)
 
 
 @kernel()
@@ -79,6 +90,7 @@ def _tabulate(
     origin: tl.tensor,
     factors: tl.tensor,
     peaks: tl.tensor,
+    margins: tl.tensor,
     parts: tl.tensor,
     units: tl.tensor,
     constants: tl.tensor,
@@ -102,7 +114,9 @@ def _tabulate(
     peak = tl.where(real, tl.log2(tl.where(real, weight, 1.0)) - 0.5 * tl.sum(widths), LOWEST)
     tl.store(peaks + column, peak)
     tl.store(units + column, tl.where(real, unit, 0.0))
-    tl.store(constants + column, peak - 0.5 * tl.sum(offsets))
+    strain = 0.5 * tl.sum(offsets)
+    tl.store(constants + column, peak - strain)
+    tl.store(margins + column, tl.where(real & too_much(strain, D), NEGLIGIBLE + ROUNDING * strain, LOWEST))
     for first in range(0, F // 2, 128):
         coefficients = _coefficients(mean, variance, origin, factors, first + strip, D)[0]
         f = 2 * first + tl.arange(0, 256)

@@ -16,15 +16,9 @@ import triton.language as tl
 from torch import Tensor
 
 from gpuenc.kernels.layout import Moments, Segments
+from gpuenc.kernels.triton_bodies.exact_rows import add_exactly
 from gpuenc.kernels.triton_bodies.launch import kernel
-from gpuenc.kernels.triton_bodies.mixture_rows import (
-    MIN_POSTERIOR,
-    add_exactly,
-    is_remote,
-    mark,
-    normalize,
-    supported,
-)
+from gpuenc.kernels.triton_bodies.mixture_rows import MIN_POSTERIOR, mark, normalize, supported
 from gpuenc.kernels.triton_bodies.mixture_table import tabulate
 from gpuenc.kernels.triton_bodies.product import (
     DEPTH,
@@ -87,7 +81,8 @@ def mixture_moments(
         round_up(K, max(first_pass.columns, plan.tiling.columns)),
         plan.windows * (plan.head + plan.tail),
     )
-    origin, factors, peaks, table = tabulate(weights, means, variances, columns, F)
+    *derived, table = tabulate(weights, means, variances, columns, F)
+    mixture, width = (means, variances, *derived), power_of_two(D, 2, 32)
     moments = Moments(
         x.new_empty(count, K), x.new_empty(count, 2, K, D), x.new_empty(count, dtype=torch.float64)
     )
@@ -109,7 +104,7 @@ def mixture_moments(
                 support, segments.order, marks, start, size, columns, k, slots, rows
             )
         normalize[(room // first_pass.rows,)](
-            *(x, segments.order, marks, means, variances, origin, factors, peaks, *table),
+            *(x, segments.order, marks, *mixture, *table),
             *(features, scores, *per_row, start, size, K, columns, D, F),
             **first_pass.options,
         )
@@ -121,12 +116,12 @@ def mixture_moments(
             **plan.tiling.options,
         )
         add_exactly[(pieces,)](
-            *(x, offsets, segments.order, marks, means, variances, origin, factors, peaks, table.constants),
-            *(densities, owners, *per_piece, start, count, K, columns, PIECE, D, F),
+            *(x, offsets, segments.order, marks, *mixture),
+            *(densities, owners, *per_piece, start, count, K, columns, PIECE, D, F, 128 // width, width),
         )
         together = 16 if pieces >= 16 * count else 1  # few segments need more programs, of fewer components
         _finish[(count * ceil_div(K, 16 // together), ceil_div(D, 32))](
-            *(offsets, means, variances, origin, factors, peaks, table.constants, *per_piece, *moments),
+            *(offsets, *mixture, *per_piece, *moments),
             *(int(start > 0), K, columns, PIECE, D, F, together, 16 // together),
         )
     return moments
@@ -237,7 +232,7 @@ def _finish(
     origin: tl.tensor,
     factors: tl.tensor,
     peaks: tl.tensor,
-    constants: tl.tensor,
+    margins: tl.tensor,
     piece_sums: tl.tensor,
     piece_masses: tl.tensor,
     piece_likelihoods: tl.tensor,
@@ -276,7 +271,7 @@ def _finish(
     mass, shared_mass = tl.split(tl.sum(both_masses, 0).reshape(COLUMNS, 1, 2))
 
     mean = centred(means + tl.minimum(k, K - 1) * D, origin, factors, first_d, D, 32)
-    mean = tl.where(is_remote(peaks, constants, k), 0.0, mean)
+    mean = tl.where(tl.load(margins + k) > 0, 0.0, mean)  # as in `about_mean`
     live, factor = (k < K) & (d < D), tl.load(factors + d, d < D, 1.0)
     variance = tl.load(variances + k * D + d, live, 1.0) * factor * factor
     first = sum_z - mean * shared_mass

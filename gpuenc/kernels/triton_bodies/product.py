@@ -32,7 +32,7 @@ class Table(NamedTuple):
     @classmethod
     def empty(cls, columns: int, features: int, device: torch.device) -> "Table":
         parts = torch.empty(columns, 2, features, dtype=torch.float16, device=device)
-        return cls(parts, torch.empty(columns, device=device), torch.empty(columns, device=device))
+        return cls(parts, *(parts.new_empty(columns, dtype=torch.float32) for _ in range(2)))
 
     @classmethod
     def of(cls, matrix: Tensor, origin: Tensor | None, tile: int) -> "Table":
