@@ -58,7 +58,12 @@ def misshapen_contender(data, device):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return Source(None, tmp_path_factory.mktemp("source"), "cpu", SMALL)
+    """No component collapses onto the zero rows: what the peers' float32 makes of one depends on the BLAS."""
+    source = Source(None, tmp_path_factory.mktemp("source"), "cpu", SMALL)
+    source.rows = source.rows[source.rows.any(axis=1)]
+    variances = source.encoder.encoder_.mixture_.covariances_
+    variances.clip(min=variances.mean() / 10, out=variances)
+    return source
 
 
 def test_contenders_take_turns_and_fail_alone(tmp_path, monkeypatch):
@@ -126,7 +131,6 @@ def test_every_contender_does_the_references_work(case, name, contender, source,
     data, reference = case.prepare(source)
     job = contender(data, "cpu")
     if job.sample:
-        # The peers' float32 loses digits in the narrow component that takes the zero rows.
         limit = 1e-3 if name == OURS else 0.02
         assert references.relative_error(np.asarray(job.sample()), reference) < limit
     if not case.once:  # a command's sample has already run it
