@@ -28,6 +28,7 @@ def calls():
     yield kernels.orientation_cells, (torch.rand(1600), frames, 0.005, False, True)
     yield kernels.project, (x, x[0], torch.rand(80, 128), torch.rand(80))
     yield kernels.nearest, (x, torch.rand(1024, 128), 5)
+    yield kernels.nearest, (torch.rand(2**16, 128), torch.rand(1024, 128), 1)
     many = torch.rand(1024, 384), Segments(torch.tensor([0, 30, 1024]))
     yield kernels.sum_residuals, (x, segments, x)
     yield kernels.sum_residuals, (*many, torch.rand(2, 384))
