@@ -53,11 +53,13 @@ class Case:
     once: bool = False
 
     def contenders(self, device: str) -> Mapping[str, Contender]:
-        return self.cpu if device == "cpu" else self.cuda
+        if device == "cpu":
+            return self.cpu
+        return {OURS: self.cuda[OURS], f"{OURS}, Triton": partial(_on_triton, self.cuda[OURS]), **self.cuda}
 
 
-def on_torch_bodies(contender: Contender, data: Any, device: str) -> Job:
-    os.environ["GPUENC_BACKEND"] = "torch"  # a contender has a process of its own
+def _on_triton(contender: Contender, data: Any, device: str) -> Job:
+    os.environ["GPUENC_BACKEND"] = "triton"  # a contender has a process of its own
     return contender(data, device)
 
 

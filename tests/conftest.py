@@ -29,7 +29,7 @@ def device(request, monkeypatch):
     if backend:
         for primitive in PRIMITIVES:
             offered = [name for name in ("numba", backend, "torch") if name in primitive.backends]
-            monkeypatch.setattr(primitive, "backends", offered)
+            monkeypatch.setattr(primitive, "defaults", offered)
     return name
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.case import CORES, OURS, Case, Job, on_torch_bodies, resident
+from benchmarks.case import CORES, OURS, Case, Job, resident
 from benchmarks.source import Source
 
 ALPHA = 0.15
@@ -97,7 +97,7 @@ LASSO = Case(
     "gpuenc's are dense and SPAMS's sparse. The error is that of the objectives, from scikit-learn's.",
     prepare,
     cpu={OURS: ours, "SPAMS": with_spams},
-    cuda={OURS: ours, f"{OURS}, torch bodies": partial(on_torch_bodies, ours)},
+    cuda={OURS: ours},
 )
 _ENCODERS = {
     OURS: partial(encoding, "hsc", {}),

@@ -27,15 +27,17 @@ from gpuenc.kernels.torch_bodies import lasso as _lasso
 orientation_cells = Primitive(sift.orientation_cells, "numba", "triton", constant=[1])
 project = Primitive(projection.project, "numba", "triton", pieces=pieces.by_rows, float64_in=["numba"])
 scatter_about = Primitive(scatter.scatter_about, "numba", float64_in=["numba"], traced=True)
-nearest = Primitive(neighbors.nearest, "numba", "triton", float64_in=["numba"])
+nearest = Primitive(neighbors.nearest, "numba", on_request=["triton"], float64_in=["numba"])
 sum_residuals = Primitive(
     residuals.sum_residuals, "numba", "triton", pieces=pieces.sum_residuals, float64_in=["numba"]
 )
-sum_clusters = Primitive(clusters.sum_clusters, "numba", "triton", constant=[1, 2], float64_in=["numba"])
+sum_clusters = Primitive(
+    clusters.sum_clusters, "numba", on_request=["triton"], constant=[1, 2], float64_in=["numba"]
+)
 mixture_moments = Primitive(
     moments.mixture_moments,
     "numba",
-    "triton",
+    on_request=["triton"],
     pieces=pieces.mixture_moments,
     constant=[2],
     backward_in=["numba"],
@@ -44,11 +46,13 @@ mixture_moments = Primitive(
 mixture_densities = Primitive(moments.mixture_densities, pieces=pieces.by_rows)
 likeliest = Primitive(components.likeliest, "numba", float64_in=["numba"])
 smooth = Primitive(sift.smooth)
-unit_regions = Primitive(regions.unit_regions, "numba", "triton", float64_in=["numba"], traced=True)
+unit_regions = Primitive(
+    regions.unit_regions, "numba", on_request=["triton"], float64_in=["numba"], traced=True
+)
 densest_subset = Primitive(subset.densest_subset, "numba", "triton")
 solve_locally = Primitive(locality.solve_locally, "numba", "triton", pieces=pieces.solve_locally)
 additive_gram = Primitive(gram.additive_gram, "numba", "triton", pieces=pieces.additive_gram)
 squares_and_products = Primitive(matching.squares_and_products, "numba", traced=True)
-lasso = Primitive(_lasso.lasso, "numba", "triton", constant=[1, 2])
+lasso = Primitive(_lasso.lasso, "numba", on_request=["triton"], constant=[1, 2])
 nearest_within = Primitive(graphs.nearest_within, "numba")
 hessian_blocks = Primitive(graphs.hessian_blocks, "numba", constant=[0])

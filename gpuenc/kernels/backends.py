@@ -66,7 +66,8 @@ def describe(device: torch.device) -> dict[str, str]:
 class Primitive(Generic[P, R]):
     """A torch body, which defines the result, with the back ends that have another.
 
-    Those `others` were measured to be faster on their device. Only those in `float64_in` take that type.
+    `defaults` are those measured to be faster on their device; the rest run only `on_request`. Only those in
+    `float64_in` take that type.
     Another body has the same module name, function name and signature, in `<backend>_bodies`. It is
     imported on first use. The first argument is the tensor whose device and type decide.
 
@@ -79,7 +80,8 @@ class Primitive(Generic[P, R]):
     def __init__(
         self,
         torch_body: Callable[P, R],
-        *others: str,
+        *defaults: str,
+        on_request: Sequence[str] = (),
         pieces: Callable[..., Iterable[Piece]] = whole,
         constant: Sequence[int] = (),
         backward_in: Sequence[str] = (),
@@ -88,7 +90,8 @@ class Primitive(Generic[P, R]):
     ) -> None:
         self.name, self.__doc__ = torch_body.__name__, torch_body.__doc__
         self.module = torch_body.__module__.rpartition(".")[2]
-        self.backends = (*others, "torch")
+        self.defaults = (*defaults, "torch")
+        self.backends = (*self.defaults, *on_request)
         self.torch_body, self.backward_in, self.traced = torch_body, backward_in, traced
         self.float64_in = float64_in
         if not traced:
@@ -129,7 +132,7 @@ class Primitive(Generic[P, R]):
                 return backend if backend in self.backends else "torch"
             if backend in self.backends:  # a search, which has no Triton body, runs on the host in any case
                 raise _cannot_run(backend, f"on device '{device}'")
-        return next(name for name in self.backends if _runs_on(name, device))
+        return next(name for name in self.defaults if _runs_on(name, device))
 
     def body(self, backend: str) -> Callable[..., Any]:
         return getattr(_import(f"gpuenc.kernels.{backend}_bodies.{self.module}"), self.name)

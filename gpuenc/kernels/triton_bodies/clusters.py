@@ -9,7 +9,7 @@ from gpuenc.kernels.layout import Clusters, Segments
 from gpuenc.kernels.torch_bodies import clusters
 from gpuenc.kernels.triton_bodies.launch import kernel
 from gpuenc.kernels.triton_bodies.regions import inverse_length
-from gpuenc.kernels.triton_bodies.residuals import add_spares, cut, own_piece, own_row
+from gpuenc.kernels.triton_bodies.spares import add_spares, cut, own_piece, own_row
 from gpuenc.kernels.triton_bodies.tiling import ceil_div, power_of_two, rows_at
 
 MAX_WORDS = 64

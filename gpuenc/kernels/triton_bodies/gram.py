@@ -1,9 +1,9 @@
 """Additive kernels as a sum of outer "products", one feature at a time, in a tile of registers."""
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpuenc.kernels.triton_bodies.launch import kernel
 from gpuenc.kernels.triton_bodies.tiling import round_up
 
 TILE = 64
@@ -26,7 +26,7 @@ def _panels(rows: Tensor) -> Tensor:
     return panels
 
 
-@kernel("across")
+@triton.jit(do_not_specialize=["across"])
 def _additive_gram(
     left: tl.tensor,
     right: tl.tensor,

@@ -8,9 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpuenc.kernels.torch_bodies import locality
-from gpuenc.kernels.triton_bodies.launch import kernel
 from gpuenc.kernels.triton_bodies.product import centred
-from gpuenc.kernels.triton_bodies.tiling import ceil_div
 
 MAX_UNKNOWNS = 7  # larger systems do not fit the registers
 ROWS, WIDTH = 32, 16
@@ -21,11 +19,11 @@ def solve_locally(x: Tensor, atoms: Tensor, words: Tensor, free: Tensor, ridge: 
     if k > MAX_UNKNOWNS:
         return locality.solve_locally(x, atoms, words, free, ridge)
     solutions = x.new_empty(N, k)
-    _solve_locally[(ceil_div(N, ROWS),)](x, atoms, words, free, solutions, N, ridge, k, D, ROWS, WIDTH)
+    _solve_locally[(triton.cdiv(N, ROWS),)](x, atoms, words, free, solutions, N, ridge, k, D, ROWS, WIDTH)
     return solutions
 
 
-@kernel("N")
+@triton.jit(do_not_specialize=["N"])
 def _solve_locally(
     x: tl.tensor,
     atoms: tl.tensor,

@@ -14,7 +14,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpuenc.kernels.triton_bodies.launch import kernel
 from gpuenc.kernels.triton_bodies.tiling import Tiling, power_of_two, round_up, shared_memory
 
 DEPTH = tl.constexpr(32)  # features in one step of a product
@@ -227,7 +226,7 @@ def products(
     return sums * row_units[:, None] * tl.load(units + columns)[None, :]
 
 
-@kernel()
+@triton.jit
 def _tabulate(
     matrix: tl.tensor,
     origin: tl.tensor,

@@ -1,7 +1,7 @@
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from gpuenc.kernels.triton_bodies.launch import kernel
 from gpuenc.kernels.triton_bodies.product import Table, extent, products, tiling_for, unit_for
 from gpuenc.kernels.triton_bodies.tiling import ceil_div
 
@@ -16,7 +16,7 @@ def project(x: Tensor, origin: Tensor, axes: Tensor, bias: Tensor) -> Tensor:
     return coordinates
 
 
-@kernel("N")
+@triton.jit(do_not_specialize=["N"])
 def _project(
     x: tl.tensor,
     origin: tl.tensor,

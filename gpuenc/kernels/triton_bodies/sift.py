@@ -4,9 +4,6 @@ One image at one scale is a job, with a row in a table. A job has a number of pr
 its area, and in each stage those programs stride through the job's outputs.
 """
 
-# mypy: disable-error-code="assignment, misc"
-# (A tuple grows while the kernel compiles, which mypy takes for a change of type.)
-
 import numpy as np
 import triton
 import triton.language as tl
@@ -15,7 +12,6 @@ from torch import Tensor
 from gpuenc.arrays import send
 from gpuenc.kernels import layout
 from gpuenc.kernels.layout import Cells, SiftFrames, starts_of
-from gpuenc.kernels.triton_bodies.launch import kernel
 
 PIXELS_PER_PROGRAM = 2048
 ANGLE_CUBIC, ANGLE_LINEAR = tl.constexpr(layout.ANGLE_CUBIC), tl.constexpr(layout.ANGLE_LINEAR)
@@ -93,7 +89,7 @@ def _clamp(index: tl.tensor, length: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(index, 0), length - 1)
 
 
-@kernel()
+@triton.jit
 def _blur(
     table: tl.tensor,
     owners: tl.tensor,
@@ -118,7 +114,7 @@ def _blur(
         tl.store(target + at, sums)
 
 
-@kernel()
+@triton.jit
 def _gradient(table: tl.tensor, owners: tl.tensor, blurred: tl.tensor, polar: tl.tensor) -> None:
     """Write each pixel's gradient magnitude, then its angle in bins from −4 to 4."""
     job, rank, programs = _job(table, owners)
@@ -147,7 +143,7 @@ def _gradient(table: tl.tensor, owners: tl.tensor, blurred: tl.tensor, polar: tl
         tl.store(polar + height * width + at, tl.where(gy < 0, -angle, angle))
 
 
-@kernel()
+@triton.jit
 def _pool_down(
     table: tl.tensor,
     owners: tl.tensor,
@@ -172,15 +168,15 @@ def _pool_down(
             pixel = polar + _clamp(y + u, height) * width + x
             angle = tl.load(pixel + height * width)
             if HOG:
-                distance = tl.abs(tl.where(angle < 0, angle + 4, angle) * (9 / 4) - bins)
-                distance = tl.minimum(distance, 9 - distance)
-            else:  # only the bin at 4 wraps around
-                distance = tl.abs(tl.where(orientation == 4, tl.abs(angle), angle) - bins)
-            sums += tl.maximum(1 - distance, 0.0) * (tl.load(pixel) * (b - tl.abs(u)))
+                angle = tl.where(angle < 0, angle + 4, angle) * (9 / 4)
+            distance = tl.abs(angle - bins)
+            sums += tl.maximum(tl.maximum(1 - distance, distance - (8 if HOG else 7)), 0.0) * (
+                tl.load(pixel) * (b - tl.abs(u))
+            )
         tl.store(stripes + at * LANES + orientation, sums * (1.0 / b))
 
 
-@kernel()
+@triton.jit
 def _pool_across(
     table: tl.tensor, owners: tl.tensor, stripes: tl.tensor, cells: tl.tensor, LANES: tl.constexpr
 ) -> None:
@@ -200,29 +196,6 @@ def _pool_across(
 
 
 @triton.jit
-def _total(lines: tl.tuple) -> tl.tensor:
-    """Each frame's sum over its lines of cells. Few threads share a line, so they exchange little."""
-    sums = lines[0]
-    for line in tl.static_range(1, len(lines)):
-        sums += lines[line]
-    return tl.sum(sums, 1, keep_dims=True)
-
-
-@triton.jit
-def _normalize(lines: tl.tuple, min_mass: tl.tensor, ROOT: tl.constexpr) -> tl.tuple:
-    length = tl.sqrt(_total([line * line for line in lines]))
-    scale = tl.where(_total(lines) >= min_mass, 1 / (length + EPSILON), 0.0)
-    clipped = [tl.minimum(line * scale, CLIP) for line in lines]
-    if ROOT:
-        scale = 1 / (_total(clipped) + EPSILON)
-        lines = [tl.sqrt(line * scale) for line in clipped]
-    else:
-        scale = 1 / (tl.sqrt(_total([line * line for line in clipped])) + EPSILON)
-        lines = [line * scale for line in clipped]
-    return lines
-
-
-@kernel()
 def _describe(
     table: tl.tensor,
     owners: tl.tensor,
@@ -239,24 +212,28 @@ def _describe(
     job, rank, programs = _job(table, owners)
     columns, cell_columns, b = _get(job, COLUMNS), _get(job, CELL_COLUMNS), _get(job, CELL_SIZE)
     count, step, pitch = _get(job, ROWS) * columns, _get(job, STEP), _get(job, PITCH)
-    index, span = tl.arange(0, SIDE * LANES)[None, :], _get(job, SPAN)
-    cell_x, lane, taps = index // LANES, index % LANES, taps + _get(job, FILTER)
-    window = tl.where(lane < ORIENTATIONS, tl.load(taps + cell_x), 0.0)
-    within = cells + (tl.load(job + CELLS) + cell_x * (b // pitch)) * LANES + lane
+    index, span = tl.arange(0, SIDE * SIDE * LANES)[None, :], _get(job, SPAN)
+    cell_y, cell_x, lane = index // (SIDE * LANES), index // LANES % SIDE, index % LANES
+    window = tl.load(taps + _get(job, FILTER) + cell_y) * tl.load(taps + _get(job, FILTER) + cell_x)
+    if ORIENTATIONS < LANES:
+        window = tl.where(lane < ORIENTATIONS, window, 0.0)
+    within = cells + (tl.load(job + CELLS) + (cell_y * cell_columns + cell_x) * (b // pitch)) * LANES + lane
     for first in range(rank * 32, count, programs * 32):
         frame = tl.minimum(first + tl.arange(0, 32), count - 1)[:, None]
         y, x, row = frame // columns, frame % columns, tl.load(job + VALUES) + frame
-        corner, lines = within + (y * cell_columns + x) * (step // pitch) * LANES, ()
-        for cell_y in tl.static_range(SIDE):
-            line = tl.load(corner + cell_y * cell_columns * (b // pitch) * LANES)
-            lines += (line * (window * tl.load(taps + cell_y)),)
-        lines = _normalize(lines, min_contrast * span * span, ROOT)
-        for cell_y in tl.static_range(SIDE):
-            out = values + (row * SIDE + cell_y) * (SIDE * ORIENTATIONS)
-            if ORIENTATIONS < LANES:
-                tl.store(out + cell_x * ORIENTATIONS + lane, lines[cell_y], mask=lane < ORIENTATIONS)
-            else:
-                tl.store(out + index, lines[cell_y])
+        histogram = tl.load(within + (y * cell_columns + x) * (step // pitch) * LANES) * window
+        strong = tl.sum(histogram, 1, keep_dims=True) >= min_contrast * span * span
+        length = tl.sqrt(tl.sum(histogram * histogram, 1, keep_dims=True))
+        clipped = tl.minimum(histogram * tl.where(strong, 1 / (length + EPSILON), 0.0), CLIP)
+        if ROOT:
+            descriptor = tl.sqrt(clipped * (1 / (tl.sum(clipped, 1, keep_dims=True) + EPSILON)))
+        else:
+            descriptor = clipped * (1 / (tl.sqrt(tl.sum(clipped * clipped, 1, keep_dims=True)) + EPSILON))
+        out = values + row * (SIDE * SIDE * ORIENTATIONS)
+        if ORIENTATIONS < LANES:
+            tl.store(out + index // LANES * ORIENTATIONS + lane, descriptor, mask=lane < ORIENTATIONS)
+        else:
+            tl.store(out + index, descriptor)
         # Exact division, so that a frame on the border of two regions falls as it does elsewhere.
         centre = _get(job, START) + (SIDE - 1) / 2 * b + 0.5
         tl.store(positions + row * 2, tl.div_rn(x * step + centre, _get(job, WIDTH).to(tl.float32)))

@@ -9,8 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gpuenc.kernels.torch_bodies import subset
-from gpuenc.kernels.triton_bodies.launch import kernel
-from gpuenc.kernels.triton_bodies.tiling import ceil_div, power_of_two
+from gpuenc.kernels.triton_bodies.tiling import power_of_two
 
 DUPLICATE, OUT_OF_REACH = tl.constexpr(subset.DUPLICATE), tl.constexpr(subset.OUT_OF_REACH)
 ROWS = 8  # done in turn by one program: neighbouring descriptors find each other's angles in the cache
@@ -20,7 +19,7 @@ def densest_subset(candidates: Tensor, angles: Tensor, keep: int, pinned: Tensor
     N, m = candidates.shape
     subsets = torch.empty(N, keep, dtype=torch.int64, device=candidates.device)
     sizes = {"m": m, "keep": keep, "SWAPS": subset.swap_limit(m), "SLOTS": power_of_two(m, 32, 32 * m)}
-    _densest_subset[(ceil_div(N, ROWS),)](
+    _densest_subset[(triton.cdiv(N, ROWS),)](
         candidates, angles, pinned, subsets, N, len(angles), ROWS=ROWS, **sizes, num_warps=1
     )
     return subsets
@@ -60,7 +59,7 @@ def _best_swap(
     return gain, entering, _lowest(members, (gains == gain) & (rivals == entering))
 
 
-@kernel("N", "K", unaligned=["candidates", "pinned"])
+@triton.jit(do_not_specialize=["N", "K"], do_not_specialize_on_alignment=["candidates", "pinned"])
 def _densest_subset(
     candidates: tl.tensor,
     angles: tl.tensor,
