@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV := .venv
 BIN := $(VENV)/bin
 FAISS ?= faiss-cpu
@@ -25,8 +25,8 @@ lint: $(VENV)/installed-dev
 benchmarks: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks --device cpu
 
-# This installs nothing, so it needs no network: it uses .venv if there is one, or else $(PYTHON).
-gpu-check: RUN := $(or $(wildcard $(BIN)/python),$(PYTHON))
+# This installs nothing, so it needs no network: it uses .venv if there is one, or else python3.
+gpu-check: RUN := $(or $(wildcard $(BIN)/python),python3)
 gpu-check:
 	$(RUN) -m gpuenc info --device cuda
 	OMP_NUM_THREADS=1 $(RUN) -m pytest -m "gpu and not downloads" --numprocesses=auto --maxprocesses=16

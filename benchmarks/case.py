@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Job:
     count: Callable[[Any], int] = len
 
 
-Contender: TypeAlias = Callable[[Any, str], Job]  # takes the case's input and the device
+type Contender = Callable[[Any, str], Job]  # takes the case's input and the device
 
 
 @dataclass(frozen=True)

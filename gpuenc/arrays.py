@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +14,8 @@ from torch.compiler import is_compiling
 
 from gpuenc.operators import guard
 
-T = TypeVar("T")
-Array: TypeAlias = Tensor | np.ndarray
-Device: TypeAlias = str | torch.device
+Array = Tensor | np.ndarray  # a plain union, for `isinstance`
+type Device = str | torch.device
 
 MAX_MAGNITUDE = 1e15  # sums of larger values' squares could overflow float32
 MIN_COPY = 2**22  # bytes that are worth a thread
@@ -114,7 +113,7 @@ def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     return torch.from_numpy(np.empty(shape, torch.empty(0, dtype=dtype, device=device).numpy().dtype))
 
 
-def download_ahead(batches: Iterable[tuple[T, Tensor]]) -> Iterator[tuple[T, Tensor]]:
+def download_ahead[T](batches: Iterable[tuple[T, Tensor]]) -> Iterator[tuple[T, Tensor]]:
     """Bring tagged tensors to the host, each while the GPU already works on the next."""
     in_flight: deque[tuple[T, Tensor, torch.Event]] = deque()
 

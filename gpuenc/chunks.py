@@ -1,13 +1,9 @@
 """Working through many rows in bounded memory, with repeatable sums."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 def budget(device: torch.device) -> int:
@@ -45,7 +41,7 @@ def within_free_memory(limit: int, device: torch.device) -> int:
     return max(limit // 16, min(limit, free // 8))
 
 
-def batches(items: Iterable[T], cost: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+def batches[T](items: Iterable[T], cost: Callable[[T], int], limit: int) -> Iterator[list[T]]:
     """Group consecutive items, so that only a lone item can cost more than `limit`."""
     batch: list[T] = []
     spent = 0
@@ -60,7 +56,7 @@ def batches(items: Iterable[T], cost: Callable[[T], int], limit: int) -> Iterato
         yield batch
 
 
-def tapered(groups: Iterable[list[T]], total: int, workers: int) -> Iterator[list[T]]:
+def tapered[T](groups: Iterable[list[T]], total: int, workers: int) -> Iterator[list[T]]:
     """Cut the last groups of `total` items ever smaller, so that the workers end together."""
     for group in groups:
         while group:
@@ -70,7 +66,7 @@ def tapered(groups: Iterable[list[T]], total: int, workers: int) -> Iterator[lis
             yield part
 
 
-class Halving(Generic[T, R]):
+class Halving[T, R]:
     """Works on batches. When one runs out of GPU memory, it and all later ones are cut to half its cost."""
 
     def __init__(self, work: Callable[[list[T]], R], cost: Callable[[T], int], limit: int) -> None:

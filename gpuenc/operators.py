@@ -7,14 +7,11 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from itertools import islice
-from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar, get_args, get_type_hints
+from typing import Any, Concatenate, NamedTuple, get_args, get_type_hints
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 # torch asks `inspect` which module registers an operator. Untold, it would search all loaded modules.
 inspect.modulesbyfile[__file__] = __name__
@@ -38,7 +35,7 @@ PLAIN_FORMS: Mapping[Any, Form] = {
 }
 
 
-class Operator(Generic[P, R]):
+class Operator[**P, R]:
     """Registers `function`, which returns new tensors, as `torch.ops.gpuenc.<its name>`.
 
     The schema comes from its annotations. `shapes` takes the same arguments, and returns empty tensors
@@ -102,7 +99,7 @@ def register(name: str, schema: str, function: Callable[..., Any], shapes: Calla
     return getattr(torch.ops.gpuenc, name).default
 
 
-def guard(check: Callable[Concatenate[Tensor, P], None]) -> Callable[Concatenate[Tensor, P], Tensor]:
+def guard[**P](check: Callable[Concatenate[Tensor, P], None]) -> Callable[Concatenate[Tensor, P], Tensor]:
     """Make a check of a tensor's values raise its error in compiled code too. Go on with what it returns.
 
     There the tensor comes back plus a zero that the check makes, so the compiler can neither drop the

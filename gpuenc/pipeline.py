@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -28,8 +28,7 @@ from gpuenc.parameters import check_integer
 from gpuenc.sampling import EvenSample, draw_seed
 from gpuenc.threads import map_ahead
 
-T = TypeVar("T")
-Progress: TypeAlias = Callable[[int, int], None] | None
+type Progress = Callable[[int, int], None] | None
 
 # `fit` spreads its sample over this many images or this share of them, and reads more only if they are small.
 SAMPLED_IMAGES, SAMPLED_SHARE = 1000, 0.01
@@ -146,7 +145,7 @@ class ImageEncoder(TransformerMixin, Estimator):
         for indices, vectors in download_ahead(self._encode(as_items(X), on_error, progress)):
             yield np.array(indices), to_numpy(vectors)
 
-    def _map_batches(
+    def _map_batches[T](
         self,
         features: LocalFeatures,
         encoder: Encoder,

@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from copy import copy
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,8 +13,7 @@ from torch import Tensor
 from gpuenc.arrays import first_bad_row, large_empty, send, share
 from gpuenc.threads import map_ahead
 
-Index = TypeVar("Index", slice, np.ndarray)
-FindFault: TypeAlias = Callable[[Tensor], tuple[int, str] | None]
+type FindFault = Callable[[Tensor], tuple[int, str] | None]
 
 BLOCK_VALUES = 2**23  # on a CPU; a GPU takes four times as many
 HELD_BLOCK_VALUES = 2**28  # where a block is only a view, this bounds what is computed from it
@@ -80,7 +79,9 @@ class Rows:
             yield from self.read_ahead(places)
         self._find_fault = None
 
-    def read_ahead(self, places: Iterable[Index]) -> Iterator[tuple[Index, Tensor]]:
+    def read_ahead[Index: (slice, np.ndarray)](
+        self, places: Iterable[Index]
+    ) -> Iterator[tuple[Index, Tensor]]:
         """The rows at each slice or rising index array. A thread reads on while the caller computes."""
         if isinstance(self._source, Tensor) and self._source.is_cuda:
             yield from ((place, self._read(place)) for place in places)

@@ -5,23 +5,19 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import cache
-from typing import TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
 
-T = TypeVar("T")
-R = TypeVar("R")
 
-
-def map_ahead(function: Callable[[T], R], tasks: Iterable[T], workers: int) -> Generator[R, None, None]:
+def map_ahead[T, R](function: Callable[[T], R], tasks: Iterable[T], workers: int) -> Generator[R, None, None]:
     """`map` in order, at most two tasks ahead for each worker. Within a task, torch and Numba are serial."""
     with ThreadPoolExecutor(workers, "gpuenc", initializer=_run_serially) as pool:
         # The context carries `use_backend` along.
         yield from _in_order((pool.submit(copy_context().run, function, task) for task in tasks), 2 * workers)
 
 
-def map_ahead_in_processes(
+def map_ahead_in_processes[T, R](
     function: Callable[[T], R], tasks: Iterable[T], workers: int
 ) -> Generator[R, None, None]:
     """The same for work that holds the GIL. loky's workers are not forked, and need no `__main__` guard."""
@@ -31,7 +27,7 @@ def map_ahead_in_processes(
     yield from _in_order((pool.submit(function, task) for task in tasks), 4 * workers)
 
 
-def _in_order(futures: Iterable[Future[R]], ahead: int) -> Generator[R, None, None]:
+def _in_order[R](futures: Iterable[Future[R]], ahead: int) -> Generator[R, None, None]:
     pending: deque[Future[R]] = deque()
     try:
         for future in futures:

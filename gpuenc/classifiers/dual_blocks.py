@@ -6,7 +6,7 @@ improve that block's α in every problem. Tensors have one row for each problem.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from gpuenc.kernels.numba_bodies.team import on_new_threads
 from gpuenc.products import add_product, product
 from gpuenc.rows import Rows
 
-Targets: TypeAlias = Callable[[Any], tuple[Tensor, Tensor]]  # the signs and costs of the rows at an index
+type Targets = Callable[[Any], tuple[Tensor, Tensor]]  # the signs and costs of the rows at an index
 
 # Larger blocks save passes, but a row's share of the Gram matrix grows with them.
 _BLOCK_ROWS = {"cpu": 256, "cuda": 1024}

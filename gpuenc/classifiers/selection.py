@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +12,9 @@ from gpuenc.parameters import check_number
 FOLDS = 5
 MAX_CANDIDATES = 100
 
-Candidates: TypeAlias = float | Sequence[float]
+type Candidates = float | Sequence[float]
 # From rising values of C and the (N,) marks of a fold: its scores for each, by training on all other samples.
-HeldOutScores: TypeAlias = Callable[[list[float], np.ndarray], Iterable[np.ndarray]]
+type HeldOutScores = Callable[[list[float], np.ndarray], Iterable[np.ndarray]]
 
 
 def candidates_in(C: Any) -> list[float]:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import product
 from numbers import Integral
 from operator import index
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from gpuenc.kernels.layout import Segments
 from gpuenc.kernels.torch_bodies.regions import merge
 from gpuenc.operators import guard
 
-Pyramid: TypeAlias = Sequence[Sequence[int]] | None
+type Pyramid = Sequence[Sequence[int]] | None
 
 MAX_REGIONS = 4096
 

@@ -1,7 +1,7 @@
 """Several descriptors of the same patches, joined into one."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from gpuenc.features.sift import DenseSIFT
 from gpuenc.io.images import luma
 from gpuenc.parameters import check_flags
 
-Part: TypeAlias = DenseSIFT | DenseHOG
+Part = DenseSIFT | DenseHOG  # a plain union, for `isinstance`
 
 
 class FusedFeatures(LocalFeatures):

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from gpuenc.features.items import as_sequence, without_label
 from gpuenc.io.images import as_picture, channels_last, check_float_range, luma, unit_range
 from gpuenc.io.items import DescriptorFile, name_of
 
-Numbered: TypeAlias = tuple[int, Array]  # a picture with its place in the caller's list
+type Numbered = tuple[int, Array]  # a picture with its place in the caller's list
 
 WHITE = {torch.uint8: 255, torch.uint16: 65535}
 TOO_SMALL = "too small for any descriptor"

@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -18,7 +18,7 @@ from gpuenc.io.images import read_each, read_file
 from gpuenc.io.items import SOURCES
 from gpuenc.threads import map_ahead, map_ahead_in_processes
 
-OnError: TypeAlias = Callable[[int, ItemError], None] | None
+type OnError = Callable[[int, ItemError], None] | None
 
 VALUES_PER_TASK = 2**20
 MAX_TASK = 32

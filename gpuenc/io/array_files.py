@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import IO, Any, BinaryIO, NamedTuple, TypeAlias
+from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
     load: Callable[[], np.ndarray]
 
 
-Arrays: TypeAlias = dict[str, Entry]  # a format that has no names uses ""
+type Arrays = dict[str, Entry]  # a format that has no names uses ""
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
@@ -14,8 +13,6 @@ from gpuenc.errors import ItemError
 from gpuenc.io.array_files import VECS_TYPES, Arrays, Entry, open_arrays, open_hdf5
 from gpuenc.io.items import DescriptorFile, Sides, open_source, suffix_of, system_reason
 from gpuenc.io.text import listed
-
-T = TypeVar("T")
 
 MAX_DESCRIPTORS = 10_000_000
 MAX_VALUES = 2**30
@@ -114,7 +111,7 @@ def list_groups(path: str, key: str | None) -> list[str]:
     return sorted(name.removesuffix(ending) for name in names if name.endswith(ending))
 
 
-def spread(items: Sequence[T]) -> list[T]:
+def spread[T](items: Sequence[T]) -> list[T]:
     """The items to survey, evenly spaced."""
     count = min(len(items), SURVEYED_FILES)
     return [items[step * len(items) // count] for step in range(count)]

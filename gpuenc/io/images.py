@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -14,7 +14,7 @@ from gpuenc.errors import ItemError
 from gpuenc.io.items import SOURCES, Source, name_of, open_source, system_reason
 from gpuenc.parameters import check_integer
 
-Size: TypeAlias = tuple[int, int]  # width and height, as Pillow orders them
+type Size = tuple[int, int]  # width and height, as Pillow orders them
 
 MAX_PIXELS = 89_000_000  # just under the size at which Pillow starts to warn
 
@@ -40,8 +40,6 @@ _UPRIGHT = {
 _STRIP_PIXELS = 2**18
 _FLOAT_SLACK = 0.01  # filters overshoot [0, 1] a little
 _loading = threading.Lock()
-
-T = TypeVar("T")
 
 
 def read_image(
@@ -80,7 +78,9 @@ def as_picture(item: Any, *, max_side: int | None = None, grey: bool = False) ->
     return _render(pixels, _fitted(_size_of(pixels), max_side), grey)
 
 
-def read_each(read: Callable[[Any, int], T], items: list[tuple[int, Any]]) -> list[tuple[int, T | ItemError]]:
+def read_each[T](
+    read: Callable[[Any, int], T], items: list[tuple[int, Any]]
+) -> list[tuple[int, T | ItemError]]:
     """`read(item, index)` for each numbered item, or the error of one that cannot be read."""
     results: list[tuple[int, T | ItemError]] = []
     for index, item in items:

@@ -4,11 +4,11 @@ import io
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO
 
 from gpuenc.errors import ItemError
 
-Sides: TypeAlias = tuple[int | None, int | None]
+type Sides = tuple[int | None, int | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ class DescriptorFile:
         return f"{self.source}/{self.group}" if self.group else str(self.source)
 
 
-Source: TypeAlias = str | os.PathLike[str] | Member | Unreadable
+type Source = str | os.PathLike[str] | Member | Unreadable
 SOURCES = (str, os.PathLike, Member, Unreadable)
 
 

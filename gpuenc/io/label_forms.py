@@ -8,11 +8,10 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from functools import cache, lru_cache
 from itertools import compress
-from typing import TypeAlias
 
 from gpuenc.io.text import listed
 
-Label: TypeAlias = str | tuple[str, ...]
+type Label = str | tuple[str, ...]
 
 FORMS = ("semicolon", "comma", "space", "rows", "columns", "no")
 

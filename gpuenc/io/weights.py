@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import safetensors
 import torch
@@ -26,7 +26,7 @@ class AbsentModule:
     fingerprint: str
 
 
-Source: TypeAlias = str | os.PathLike[str] | nn.Module | AbsentModule
+type Source = str | os.PathLike[str] | nn.Module | AbsentModule
 
 
 class Weights:

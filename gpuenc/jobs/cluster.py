@@ -14,7 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import torch
 
@@ -33,7 +33,7 @@ class Worker(Protocol):
     def stop(self) -> None: ...
 
 
-Starter: TypeAlias = Callable[[], Worker]
+type Starter = Callable[[], Worker]
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from gpuenc.jobs.monitor import Monitor
 from gpuenc.jobs.resume import lacking
 from gpuenc.threads import map_ahead
 
-Progress: TypeAlias = Callable[[int, int], None]
+type Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class _Target(NamedTuple):
 
 
 # Places, vectors and stamps for a shard, or None when it has had them all.
-_Piece: TypeAlias = tuple[_Target, tuple[np.ndarray, np.ndarray, np.ndarray] | None]
+type _Piece = tuple[_Target, tuple[np.ndarray, np.ndarray, np.ndarray] | None]
 
 
 class _Recorder(Monitor):

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from functools import cache, partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,9 +20,6 @@ from gpuenc.kernels.layout import Segments, SiftFrames, SiftScale
 from gpuenc.kernels.pieces import Piece, whole
 from gpuenc.operators import PLAIN_FORMS, Form, Operator
 from gpuenc.parameters import check_choice
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 BACKENDS = ("torch", "numba", "triton")
 PRIMITIVES: list["Primitive"] = []
@@ -63,7 +60,7 @@ def describe(device: torch.device) -> dict[str, str]:
     return {primitive.name: primitive.backend_on(device) for primitive in PRIMITIVES}
 
 
-class Primitive(Generic[P, R]):
+class Primitive[**P, R]:
     """A torch body, which defines the result, with the back ends that have another.
 
     `defaults` are those measured to be faster on their device; the rest run only `on_request`. Only those in

@@ -5,13 +5,13 @@ import inspect
 import re
 import tomllib
 import warnings
-from typing import Any, TypeAlias
+from typing import Any
 
 import gpuenc
 from gpuenc.io.schema import CLASS_NAMES
 from gpuenc.recipes.catalog import shipped_recipes
 
-Table: TypeAlias = dict[str, Any]
+type Table = dict[str, Any]
 
 LATER_STEPS = ("reduce", "classifier")
 NONES = ("none", "None")  # TOML has no null

@@ -1,6 +1,6 @@
 """The products of rows with themselves and with a few queries, in one reading. Equal rows give equal bits."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from gpuenc.kernels.numba_bodies.runtime import aligned, helper, kernel, run, spans, view
 from gpuenc.kernels.numba_bodies.simd import STEP, item, load, prefetch, store, totals, vector_of, zeros
 
-Tile: TypeAlias = tuple[int, int, int, int]  # the flat places at which four rows start
+type Tile = tuple[int, int, int, int]  # the flat places at which four rows start
 
 TILE = 4  # rows that share each load of a query
 _RUN = 4096  # values that are summed apart, so that the sum of a long row keeps its digits

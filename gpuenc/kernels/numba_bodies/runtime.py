@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable
 from ctypes import addressof, c_char
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Generic, TypeAlias, TypeVar
+from typing import Annotated, Any
 
 import numba
 import numpy as np
@@ -21,11 +21,8 @@ from torch import Tensor
 from gpuenc.kernels.layout import Segments
 from gpuenc.kernels.numba_bodies.team import on_team
 
-T = TypeVar("T")
-Float: TypeAlias = (
-    Any  # a number of the data's type in compiled code, where Python's float would mean float64
-)
-Constant: TypeAlias = Annotated[int, "known when compiling, as the length of a vector must be"]
+type Float = Any  # a number of the data's type in compiled code, where Python's float would mean float64
+type Constant = Annotated[int, "known when compiling, as the length of a vector must be"]
 
 # Compiled code never allocates, so its arrays need no reference counts (_nrt).
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "nsz"}, "no_cfunc_wrapper": True, "_nrt": False}
@@ -146,7 +143,7 @@ def _bytes_in(arrays: Any) -> int:
     return sum(map(_bytes_in, arrays)) if isinstance(arrays, tuple) else arrays.nbytes
 
 
-class Latest(Generic[T]):
+class Latest[T]:
     """Keeps the tables made from one codebook, since calls come in long runs with the same one."""
 
     _kept: tuple[Any, T] | None = None

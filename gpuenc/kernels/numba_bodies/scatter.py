@@ -30,7 +30,7 @@ def scatter_about(x: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
             blank(width + TILE, LANES, dtype=np.float64),
         ),
     )
-    upper = np.triu(np.hstack(strips.sum(axis=0))[:D, :D])
+    upper = np.triu(np.hstack(list(strips.sum(axis=0)))[:D, :D])
     return torch.from_numpy(sums.sum(axis=0)), torch.from_numpy(upper + np.triu(upper, 1).T)
 
 

@@ -85,7 +85,7 @@ def _tiles(segments: Segments, total: int) -> tuple[Tensor, Tensor, Tensor]:
     Returns each tile's segment, its (tiles, size) rows, and which of those are not padding.
     """
     device, lengths = segments.offsets.device, segments.lengths.numpy(force=True)
-    typical = max(1, math.ceil(total / max(1, (lengths > 0).sum())))
+    typical = max(1, math.ceil(total / max(1, int((lengths > 0).sum()))))
     size = math.ceil(typical / math.ceil(typical / MAX_TILE))
     owners, ranks = (send(column, device) for column in work_list(-(-lengths // size)))
     places = (segments.offsets[owners] + ranks * size)[:, None] + torch.arange(size, device=device)
