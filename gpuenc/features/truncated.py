@@ -144,8 +144,6 @@ def layer_name(module: nn.Module, layer: int | str | None) -> str | None:
     """The name of the submodule that `layer` stands for. A number counts timm's feature stages."""
     if layer is None:
         return None
-    if isinstance(module, torch.jit.ScriptModule):
-        raise ValueError("TorchScript's layers cannot be read: give the nn.Module itself, or use layer=None")
     stages = [stage["module"] for stage in getattr(module, "feature_info", None) or []]
     names = [name for name, _ in module.named_modules(remove_duplicate=False) if name]
     numbered = isinstance(layer, Integral) and -len(stages) <= int(layer) < len(stages)

@@ -155,7 +155,8 @@ def _torch(file: BinaryIO) -> Arrays:
         try:
             content = torch.load(file, map_location=device, weights_only=True)
         except pickle.UnpicklingError as error:  # torch's message suggests ways to run the code
-            raise ValueError("it is damaged, or holds more than tensors; code is never unpickled") from error
+            fault = "holds more than tensors" if zipfile.is_zipfile(file) else "is from torch before 1.6"
+            raise ValueError(f"it is damaged, or {fault}; code is never unpickled") from error
         parts = content.items() if isinstance(content, Mapping) else [("", content)]
         return {str(name): part for name, part in parts if torch.is_tensor(part) and not part.is_complex()}
 

@@ -115,9 +115,6 @@ def _build_estimator(
 def _generator(state: Any) -> np.random.RandomState:
     generator = np.random.RandomState()
     generator.set_state(state)
-    _, key, position, *_ = generator.get_state()
-    if not 0 <= int(position) <= len(key):  # NumPy would read at that place, unchecked
-        raise ValueError(f"a random generator cannot be at position {position}")
     return generator
 
 

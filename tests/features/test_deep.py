@@ -362,12 +362,9 @@ def test_a_convolution_may_change_its_geometry_as_it_runs(picture, monkeypatch):
     assert distance(found, rows_of(network(normalised(picture)))) < SAME
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_networks_that_cannot_be_read_as_they_are_say_what_to_do(picture):
+def test_a_grey_network_is_told_what_it_needs(picture):
     with pytest.raises(ValueError, match="one `mean` and one `std` if it takes grey"):
         ge.DeepFeatures(nn.Conv2d(1, 4, 3)).transform([picture])
-    with pytest.raises(ValueError, match="TorchScript's layers cannot be read"):
-        ge.DeepFeatures(torch.jit.script(small_cnn()), "second").fit()
 
 
 def test_a_pickle_keeps_the_weights_of_the_fit_when_the_module_is_trained_on():

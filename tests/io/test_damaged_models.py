@@ -178,7 +178,8 @@ def test_array_edits_give_an_error_or_a_working_model(name, path, rng):
         ),
         (("features_", "color"), True, "features_ gives rows of width 384, but the PCA after it takes 128"),
         (("pca_",), {"class": "KMeans"}, "pca_ must hold a PCA, not a KMeans"),
-        (("random_state", "generator", "tuple", 2), 10**9, "generator cannot be at position"),
+        (("random_state", "generator", "tuple", 2), 10**9, "position must be between"),
+        (("random_state", "generator", "tuple", 2), -1, "position must be between"),
     ],
 )
 def test_the_part_at_fault_is_named(place, value, message, path):

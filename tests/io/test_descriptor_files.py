@@ -56,6 +56,12 @@ def test_a_cut_or_empty_file_is_named(tmp_path, kind):
         assert size or caught.value.reason == "the file is empty"
 
 
+def test_the_old_torch_format_is_named(tmp_path):
+    torch.save(torch.tensor(SET), tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    with pytest.raises(ItemError, match=r"old\.pt.*torch before 1\.6"):
+        rows_of(tmp_path / "old.pt")
+
+
 def test_vecs_rows_of_other_lengths_are_refused(tmp_path):
     np.array([2, 0, 0, 5, 0, 0], "<i4").tofile(tmp_path / "a.fvecs")
     with pytest.raises(ItemError, match="rows differ in length"):

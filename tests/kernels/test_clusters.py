@@ -60,7 +60,7 @@ def test_segments_that_end_around_the_ends_of_pieces(body, rng, K, shuffled):
 def test_a_triton_program_completes_several_long_segments(body, rng, monkeypatch):
     if body.backend != "triton":
         pytest.skip("only the Triton body has such programs")
-    monkeypatch.setattr("gpuenc.kernels.triton_bodies.residuals.ADD_PROGRAMS", 30)
+    monkeypatch.setattr("gpuenc.kernels.triton_bodies.spares.ADD_PROGRAMS", 30)
     lengths = [600, 2, 1100, 0, 530]
     x, centers = (rng.normal(size=(n, 70)).astype(np.float32) for n in (sum(lengths), 5))
     check_clusters(body, x, lengths, centers, False)

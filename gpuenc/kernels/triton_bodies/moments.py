@@ -221,7 +221,9 @@ def _accumulate(
 
 @triton.jit
 def _put(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, add: tl.tensor) -> None:
-    tl.store(pointers, values + tl.load(pointers, mask & (add != 0), 0.0), mask)
+    if add != 0:
+        values += tl.load(pointers, mask)
+    tl.store(pointers, values, mask)
 
 
 @kernel("add")
@@ -278,5 +280,7 @@ def _finish(
     target = deviations + (segment * 2 * K + k) * D + d
     _put(target, first / tl.sqrt(variance), live, add)
     _put(target + K * D, (sum_zz - mean * (sum_z + first)) / variance - mass, live, add)
-    _put(masses + segment * K + k, mass, (k < K) & (first_d == 0), add)
-    _put(log_likelihoods + segment, tl.sum(likelihoods) * LOG_2, (tile == 0) & (first_d == 0), add)
+    if first_d == 0:
+        _put(masses + segment * K + k, mass, k < K, add)
+        if tile == 0:
+            _put(log_likelihoods + segment, tl.sum(likelihoods) * LOG_2, None, add)
