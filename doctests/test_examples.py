@@ -21,7 +21,7 @@ NOT_RUN = {
     r"^srun ": "needs Slurm",
     r"\btorchrun ": "needs several GPUs",
     r"(?i)scene-?15|caltech-?101|\bpython -m benchmarks": "needs a public data set, or is a benchmark",
-    r"^(make|pip|python3 -m venv) ": "installs or tests the package",
+    r"^(make|pip|python3\.14 -m venv) ": "installs or tests the package",
 }
 NOT_CODE = ("", "csv", "text")
 
