@@ -25,8 +25,8 @@ lint: $(VENV)/installed-dev
 benchmarks: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks --device cpu
 
-# This installs nothing, so it needs no network: it uses .venv if there is one, or else python3.
-gpu-check: RUN := $(or $(wildcard $(BIN)/python),python3)
+# This installs nothing, so it needs no network: it uses .venv, or else a PYTHON that you give, or python3.
+gpu-check: RUN := $(or $(wildcard $(BIN)/python),$(if $(filter file,$(origin PYTHON)),python3,$(PYTHON)))
 gpu-check:
 	$(RUN) -m gpuenc info --device cuda
 	OMP_NUM_THREADS=1 $(RUN) -m pytest -m "gpu and not downloads" --numprocesses=auto --maxprocesses=16
