@@ -1,11 +1,9 @@
 import os
-from importlib.metadata import version
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
-from numpy.lib import NumpyVersion
 
 import gpuenc as ge
 from gpuenc.kernels.backends import Primitive
@@ -47,8 +45,6 @@ def body(request, monkeypatch):
         pytest.skip("Triton is not installed")
     if body.interpreted and not os.environ.get("TRITON_INTERPRET"):
         pytest.skip("Triton runs on the GPU here, not in its interpreter")
-    if body.interpreted and version("triton").startswith("3.6.") and NumpyVersion(np.__version__) >= "2.4.0":
-        pytest.skip("the interpreter of Triton 3.6 cannot loop under NumPy 2.4")
     find_body = Primitive.body
 
     def record(primitive, backend):
