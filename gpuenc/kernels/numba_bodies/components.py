@@ -8,7 +8,7 @@ from gpuenc.kernels.numba_bodies.mixture import Mixture, prepare, score_four, st
 from gpuenc.kernels.numba_bodies.product import BLOCK, copy_row, multiply
 from gpuenc.kernels.numba_bodies.ranking import clear_ranking, rank, write_indices
 from gpuenc.kernels.numba_bodies.runtime import blank, kernel, run, spans, view
-from gpuenc.kernels.numba_bodies.screening import Screen, bound, kth_best, list_reaching, quantize
+from gpuenc.kernels.numba_bodies.screening import Bounds, Screen, bound, kth_best, list_reaching, quantize
 from gpuenc.kernels.numba_bodies.simd import STEP
 
 
@@ -46,7 +46,7 @@ def _likeliest(
     block: np.ndarray,
     lengths: np.ndarray,
     products: np.ndarray,
-    bounds: np.ndarray,
+    bounds: Bounds,
 ) -> None:
     K, D, k = len(mixture.means), x.shape[1], len(ranking)
     for first in range(start, stop, BLOCK):
@@ -59,7 +59,7 @@ def _likeliest(
         for row in range(count):
             cutoff = bound(screen, 0, K, products, row, lengths[row], bounds)
             if k > 1:
-                cutoff = kth_best(screen, 0, K, lengths[row], bounds, k)
+                cutoff = kth_best(bounds, K, k)
             found = list_reaching(bounds, K, cutoff, candidates)
             for i in range(0, found, 4):  # past the end of the list lie stale but valid components
                 score_four(rows, row, rows.shape[1], mixture, candidates, scores, i)

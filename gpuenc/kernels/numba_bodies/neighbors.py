@@ -10,7 +10,15 @@ from gpuenc.kernels.numba_bodies.across_rows import GROUP, squared_distances, tr
 from gpuenc.kernels.numba_bodies.product import BLOCK, WIDTH, copy_distinct, multiply, pack
 from gpuenc.kernels.numba_bodies.ranking import clear_ranking, cost_to_beat, rank, write_indices
 from gpuenc.kernels.numba_bodies.runtime import Latest, blank, helper, kernel, padded, run, spans, view
-from gpuenc.kernels.numba_bodies.screening import ROUNDING, Screen, bound, kth_best, list_reaching, quantize
+from gpuenc.kernels.numba_bodies.screening import (
+    ROUNDING,
+    Bounds,
+    Screen,
+    bound,
+    kth_best,
+    list_reaching,
+    quantize,
+)
 from gpuenc.kernels.numba_bodies.simd import LANES, STEP, item, load, minimum, store, total, where_less, zeros
 from gpuenc.kernels.numba_bodies.sketch import finish_sketch
 
@@ -26,7 +34,7 @@ class Scratch(NamedTuple):
     block: np.ndarray
     lengths: np.ndarray
     products: np.ndarray
-    bounds: np.ndarray
+    bounds: Bounds
 
 
 class Codebook(NamedTuple):
@@ -131,7 +139,7 @@ def _nearest(
 def search(rows: np.ndarray, codebook: Codebook, indices: np.ndarray, scratch: Scratch) -> None:
     """Fill `indices` with the nearest centres of the first rows of a block."""
     if codebook.unscreened_width:
-        _measure_all(rows, codebook, indices, scratch.columns, scratch.bounds)
+        _measure_all(rows, codebook, indices, scratch.columns, scratch.bounds.upper)
     else:
         _screen(rows, codebook, indices, scratch)
 
@@ -187,7 +195,7 @@ def _screen(rows: np.ndarray, codebook: Codebook, indices: np.ndarray, scratch: 
         for row in range(count):
             level = bound(screen, first, columns, scratch.products, row, lengths[row], bounds)
             if k > 1:
-                level = kth_best(screen, first, columns, lengths[row], bounds, k)
+                level = kth_best(bounds, columns, k)
             square = lengths[row] * lengths[row] * np.float32(1 - ROUNDING)
             # The best bounds set a distance to beat. A sketch's bounds are loose, so others may still do so.
             for _ in range(1 + sketched):
@@ -197,7 +205,7 @@ def _screen(rows: np.ndarray, codebook: Codebook, indices: np.ndarray, scratch: 
                     rank(rankings[row], K, 0, scratch.candidates[0])  # without a rival, it needs no distance
                 else:
                     _examine(rows, row, centers, first, found, scratch)
-                level = -np.finfo(bounds.dtype).max
+                level = -np.finfo(lengths.dtype).max
     for row in range(count):
         write_indices(rankings[row], K, indices[row])
 
@@ -224,5 +232,5 @@ def _examine(
         for d in range(0, width, STEP):
             difference = load(rows, row * width + d, STEP) - load(centers, at + d, STEP)
             squares += difference * difference
-        store(scratch.bounds, column, -np.inf)
+        store(scratch.bounds.upper, column, -np.inf)
         rank(ranking, len(centers), total(squares), first + column)

@@ -22,7 +22,7 @@ from gpuenc.kernels.numba_bodies.candidates import (
 from gpuenc.kernels.numba_bodies.mixture import Mixture, standard_powers
 from gpuenc.kernels.numba_bodies.product import AHEAD, BLOCK, copy_row, multiply, prefetch_row, same_rows
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, spans, view
-from gpuenc.kernels.numba_bodies.screening import Screen, bound, list_many_reaching, quantize
+from gpuenc.kernels.numba_bodies.screening import Bounds, Screen, bound, list_many_reaching, quantize
 from gpuenc.kernels.numba_bodies.shares import BATCH, Shares
 from gpuenc.kernels.numba_bodies.simd import STEP, store
 
@@ -44,7 +44,7 @@ class Batch(NamedTuple):
     block: np.ndarray
     lengths: np.ndarray
     products: np.ndarray
-    bounds: np.ndarray
+    bounds: Bounds
 
     @classmethod
     def blank(cls, mixture: Mixture, screen: Screen, D: int, support: Tensor | None) -> "Batch":

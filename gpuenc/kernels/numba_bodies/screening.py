@@ -21,6 +21,7 @@ from gpuenc.kernels.numba_bodies.simd import (
     bits_at_least,
     count_bits,
     int16_pairs,
+    item,
     largest,
     load,
     lowest_bit,
@@ -35,6 +36,14 @@ RADIUS = np.float32(32_000)
 SHORTEST = np.float32(1e-18)
 WORD = 64  # columns whose marks fit one integer
 ROUNDING = 4e-6  # relative allowance for the float32 arithmetic around the product
+
+
+class Bounds(NamedTuple):
+    """A row's bounds. Columns that are WORD apart form a group, and most groups are ruled out as a whole."""
+
+    upper: np.ndarray
+    group_upper: np.ndarray  # both on each group's best score
+    group_lower: np.ndarray
 
 
 class Screen(NamedTuple):
@@ -63,17 +72,15 @@ class Screen(NamedTuple):
         """One without columns, of the types that the kernels are compiled for."""
         return Screen(np.empty((0, 0, 0), np.int32), np.empty(0, dtype), np.empty(0, dtype), np.float32(0))
 
-    def scratch(self, columns: int) -> tuple[np.ndarray, ...]:
+    def scratch(self, columns: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Bounds]:
         """Features, their int16 block, its lengths, its products with `columns`, and one row's bounds."""
         depth, dtype = self.panels.shape[1] + 2 * STEP, self.scales.dtype
         return (
             blank(2 * depth, dtype=dtype),
             blank(BLOCK, depth - depth % STEP, dtype=np.int32),
             blank(BLOCK, dtype=dtype),
-            blank(
-                BLOCK, columns + WIDTH, dtype=np.int32
-            ),  # the odd stride spreads rows over the cache's sets
-            blank(columns, dtype=dtype),
+            blank(BLOCK, columns + WIDTH, dtype=np.int32),  # an odd stride uses all of the cache's sets
+            Bounds(blank(columns, dtype=dtype), *blank(2, WORD, dtype=dtype)),
         )
 
 
@@ -88,30 +95,35 @@ def quantize(screen: Screen, features: np.ndarray, length: Float, block: np.ndar
 
 @helper
 def bound(
-    screen: Screen, first: int, count: int, products: np.ndarray, row: int, length: Float, bounds: np.ndarray
+    screen: Screen, first: int, count: int, products: np.ndarray, row: int, length: Float, bounds: Bounds
 ) -> Float:
     """Turn a row's products with `count` columns, from `first` on, into upper bounds on its scores.
 
     Returns a lower bound on the best of those scores.
     """
-    factor, lower = _unit(length), zeros(bounds, STEP) - np.inf
-    for k in range(0, count, STEP):
-        scale = load(screen.scales, first + k, STEP) * factor
-        product = to_float(load(products, row * products.shape[1] + k, STEP), scale)
-        upper = (product + screen.error) * scale + load(screen.constants, first + k, STEP)
-        store(bounds, k, upper)
-        lower = maximum(upper - scale * (screen.error + screen.error), lower)
-    return _allowing_for_rounding(largest(lower))
+    factor, nothing = _unit(length), zeros(bounds.upper, STEP) - np.inf
+    best = nothing
+    for group in range(0, WORD, STEP):
+        highest = lower = nothing
+        for k in range(group, count, WORD):
+            scale = load(screen.scales, first + k, STEP) * factor
+            product = to_float(load(products, row * products.shape[1] + k, STEP), scale)
+            upper = (product + screen.error) * scale + load(screen.constants, first + k, STEP)
+            store(bounds.upper, k, upper)
+            highest = maximum(upper, highest)
+            lower = maximum(upper - scale * (screen.error + screen.error), lower)
+        store(bounds.group_upper, group, highest)
+        store(bounds.group_lower, group, lower)
+        best = maximum(lower, best)
+    return _allowing_for_rounding(largest(best))
 
 
 @helper
-def kth_best(screen: Screen, first: int, count: int, length: Float, bounds: np.ndarray, k: int) -> Float:
-    """A lower bound on the k-th best score: a level that k of WORD disjoint groups of columns reach."""
+def kth_best(bounds: Bounds, count: int, k: int) -> Float:
+    """A lower bound on the k-th best score of `count` columns: a level that k groups reach."""
     if count < WORD or k > WORD:
         return np.float32(-np.inf)
-    width, groups = (screen.error + screen.error) * _unit(length), zeros(bounds, WORD) - np.inf
-    for word in range(0, count - WORD + 1, WORD):
-        groups = maximum(load(bounds, word, WORD) - load(screen.scales, first + word, WORD) * width, groups)
+    groups = load(bounds.group_lower, 0, WORD)
     low, high = -largest(groups * -1), largest(groups)
     for _ in range(7):
         middle = np.float32(0.5) * (low + high)
@@ -139,27 +151,23 @@ def _reaching(bounds: np.ndarray, first: int, count: int, cutoff: Float) -> int:
 
 
 @helper
-def list_reaching(bounds: np.ndarray, count: int, cutoff: Float, columns: np.ndarray) -> int:
-    """List the first `count` columns that may reach `cutoff`, and count them. One more place is written."""
-    found = 0
-    for word in range(0, count, WORD):
-        bits = _reaching(bounds, word, count, cutoff)
-        for _ in range(2):  # without a branch, which would be mispredicted
-            store(columns, found, word + lowest_bit(bits | (bits == 0)))
-            found += bits != 0
-            bits &= bits - 1
-        while bits:
-            store(columns, found, word + lowest_bit(bits))
-            bits &= bits - 1
-            found += 1
+def list_reaching(bounds: Bounds, count: int, cutoff: Float, columns: np.ndarray) -> int:
+    """List which of `count` columns may reach `cutoff`, and count them. One more place is written."""
+    cutoff = bounds.upper.dtype.type(cutoff)
+    found, groups = 0, _reaching(bounds.group_upper, 0, count, cutoff)
+    while groups:
+        for column in range(lowest_bit(groups), count, WORD):
+            store(columns, found, column)  # without a branch, which would be mispredicted
+            found += not item(bounds.upper, column) < cutoff
+        groups &= groups - 1
     return found
 
 
 @helper
-def list_many_reaching(bounds: np.ndarray, count: int, cutoff: Float, columns: np.ndarray, found: int) -> int:
+def list_many_reaching(bounds: Bounds, count: int, cutoff: Float, columns: np.ndarray, found: int) -> int:
     """`list_reaching` from place `found` on, for when a tenth of the columns do. It writes LANES more."""
     for word in range(0, count, WORD):
-        bits = _reaching(bounds, word, count, cutoff)
+        bits = _reaching(bounds.upper, word, count, cutoff)
         for shift in range(0, WORD, LANES):
             store(columns, found, places_of_bits(bits >> shift, word + shift))
             found += count_bits(bits >> shift & (1 << LANES) - 1)
