@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from gpuenc.codebooks.faiss_engine import import_faiss
 from gpuenc.io.datasets import Dataset
 from gpuenc.io.manifest import Manifest, file_fingerprint
 from gpuenc.io.text import counted
@@ -42,6 +43,8 @@ def search(
     monitor: Monitor,
 ) -> list[Match]:
     """The best matches of each usable query, through the compressed `index` if one is named."""
+    if index is not None:
+        import_faiss()  # before the long work
     stored = counted(collection.count, "vector")
     if top > collection.count:
         monitor.warn(f"--top is {top:,}, but the collection has only {stored}")

@@ -52,7 +52,7 @@ unit_regions = Primitive(
 densest_subset = Primitive(subset.densest_subset, "numba", "triton")
 solve_locally = Primitive(locality.solve_locally, "numba", "triton", pieces=pieces.solve_locally)
 additive_gram = Primitive(gram.additive_gram, "numba", "triton", pieces=pieces.additive_gram)
-squares_and_products = Primitive(matching.squares_and_products, "numba", traced=True)
+match_rows = Primitive(matching.match_rows, "numba", traced=True)
 lasso = Primitive(_lasso.lasso, "numba", on_request=["triton"], constant=[1, 2])
 nearest_within = Primitive(graphs.nearest_within, "numba")
 hessian_blocks = Primitive(graphs.hessian_blocks, "numba", constant=[0])

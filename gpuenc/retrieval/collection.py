@@ -1,24 +1,17 @@
 """Search by cosine: exact, or among a shortlist that compressed codes pick."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuenc.codebooks.faiss_engine import import_faiss
 from gpuenc.parameters import check_integer
 from gpuenc.pipeline import Progress
 from gpuenc.retrieval.codes import Codes
 from gpuenc.retrieval.rows import UnitRows
 
 QUERY_VALUES = 2**26  # the queries that share one pass over the collection
-CACHED_QUERY_VALUES = 2**17  # queries that stay in cache while the rows pass; more need a matrix product
-QUERIES_PER_VALUE = 4  # of a row; with more, ranking is the main work, and faiss does that in parallel
 MIN_SHORTLIST, SHORTLIST_PER_MATCH = 200, 20
-
-Found = tuple[np.ndarray, np.ndarray]  # (queries, top) scores and places
 
 
 class Matches(NamedTuple):
@@ -32,7 +25,6 @@ class Collection:
     """Vectors to search. Those on disk stay there, and are read a block at a time."""
 
     def __init__(self, vectors: Any) -> None:
-        self._faiss = import_faiss()
         self._rows = UnitRows(vectors)
         self._codes: Codes | None = None
         self.count, self.width = self._rows.count, self._rows.width
@@ -70,12 +62,12 @@ class Collection:
 
         for part, block in asked.blocks(values=QUERY_VALUES * self.width // (self.width + 3 * size)):
             if self._codes is None or size >= len(self._codes):
-                scores[part], places[part] = self._best(block, top, None, advance)
+                scores[part], places[part] = self._rows.best(block, top, None, advance)
                 continue
             for place, query, rows in zip(part, block, self._codes.shortlists(block, size), strict=True):
                 among = np.sort(rows[rows >= 0])  # faiss pads a list that it could not fill
-                scores[place], places[place] = self._best(
-                    query[None], top, among if len(among) >= top else None
+                scores[place], places[place] = self._rows.best(
+                    query[None], top, among if len(among) >= top else None, lambda _: None
                 )
                 advance(self.count)
         return Matches([[self._rows.ids[place] for place in row] for row in places.tolist()], scores)
@@ -86,48 +78,6 @@ class Collection:
                 f"the queries have {width:,} values each, but the vectors have {self.width:,}; "
                 "encode both with the same model"
             )
-
-    def _best(self, queries: np.ndarray, top: int, among: np.ndarray | None, advance: Any = None) -> Found:
-        """The exact best for unit queries, among all rows or some. Equal scores are in the rows' order."""
-        with self._one_thread():
-            best = self._faiss.ResultHeap(len(queries), top, keep_max=True)
-        for count, scores, places in self._candidates(queries, top, among):
-            with self._one_thread():  # unlike `add_result`, this takes one list of places for all queries
-                best.add_result_subset(np.arange(len(queries)), scores, places)
-            if advance is not None:
-                advance(len(queries) * count)
-        with self._one_thread():
-            best.finalize()
-        order = np.lexsort((best.I, -best.D))
-        return np.take_along_axis(best.D, order, 1).clip(-1, 1), np.take_along_axis(best.I, order, 1)
-
-    @contextmanager
-    def _one_thread(self) -> Iterator[None]:
-        """After even a short task, faiss's threads would spin beside torch's. The limit binds this thread."""
-        threads = self._faiss.omp_get_max_threads()
-        self._faiss.omp_set_num_threads(1)
-        try:
-            yield
-        finally:
-            self._faiss.omp_set_num_threads(threads)
-
-    def _candidates(
-        self, queries: np.ndarray, top: int, among: np.ndarray | None
-    ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """For each block: its number of rows, and the scores and places of some that include its best.
-
-        Places that are the same for all queries are listed once.
-        """
-        few = queries.size <= CACHED_QUERY_VALUES and len(queries) <= QUERIES_PER_VALUE * self.width
-        if len(queries) == 1 or few:
-            for places, cosines in self._rows.cosines(queries, among):
-                yield len(places), cosines, places
-            return
-        for places, block in self._rows.blocks(among):
-            scores, found = self._faiss.knn(
-                queries, block, min(top, len(block)), self._faiss.METRIC_INNER_PRODUCT
-            )
-            yield len(places), scores, places[found]
 
 
 def open_collection(vectors: Any) -> Collection:

@@ -2,11 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from gpuenc import kernels
 from gpuenc.arrays import as_float, share, to_numpy
@@ -14,8 +15,10 @@ from gpuenc.io.vectors import read_vectors
 
 BLOCK_VALUES = 2**22
 CACHED_VALUES = 2**19  # a block that is still in the cache after it has been copied
-BLOCK_SCORES = 2**20
-FEWEST_ROWS = 4  # in a block, since so many share each reading of a query
+BLOCK_WORK = 2**31  # multiplications between reports of progress, where blocks need no copy
+FEWEST_ROWS, AMPLE_ROWS = 4, 128  # in a block, for one query and for many: so many share each reading of them
+MOST_ROWS = 2**20
+THREAD_QUERIES = 64  # with fewer each, threads split the rows instead, and fill lists of their own
 SAMPLED_ROWS = 64
 
 
@@ -45,17 +48,30 @@ class UnitRows:
         for part, rows in self._singles(places, values or BLOCK_VALUES):
             with np.errstate(over="ignore"):
                 squares = np.vecdot(rows, rows)
-            yield part, np.divide(rows, self._lengths(part, squares)[:, None], order="C")
+            self._check(part, squares)
+            yield part, np.divide(rows, np.where(squares > 0, np.sqrt(squares), 1)[:, None], order="C")
 
-    def cosines(
-        self, queries: np.ndarray, places: np.ndarray | None
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """(places, their cosines to some unit queries). Scaling the rows would cost more than a product."""
-        viewed = isinstance(self._rows, np.ndarray) and self._rows.dtype == np.float32
-        values = min(BLOCK_VALUES if viewed else CACHED_VALUES, BLOCK_SCORES // len(queries) * self.width)
-        for part, rows in self._singles(places, max(values, FEWEST_ROWS * self.width)):
-            squares, products = map(to_numpy, kernels.squares_and_products(as_float(rows), as_float(queries)))
-            yield part, np.divide(products, self._lengths(part, squares), out=products)
+    def best(
+        self, queries: np.ndarray, top: int, among: np.ndarray | None, advance: Callable[[int], None]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The (queries, top) largest cosines to unit queries, and their places, among all rows or some.
+
+        Equal scores are in the rows' order. `advance` is told how many pairs each block compared.
+        """
+        Q = len(queries)
+        lists = -(-torch.get_num_threads() // max(1, Q // THREAD_QUERIES))
+        lists = max(1, min(lists, (self.count if among is None else len(among)) // (16 * top)))
+        scores, kept = np.full((lists, Q, top), -np.inf, np.float32), np.zeros((lists, Q, top), np.int64)
+        size = max(CACHED_VALUES // self.width, FEWEST_ROWS, min(Q, AMPLE_ROWS))
+        if among is None and _is_ready(self._rows):
+            size = max(size, min(MOST_ROWS, BLOCK_WORK // (self.width * max(Q, 16))))
+        for places, rows in self._singles(among, size * self.width):
+            arrays = as_float(rows), share(places), as_float(queries), share(scores), share(kept)
+            self._check(places, to_numpy(kernels.match_rows(*arrays)))
+            advance(Q * len(places))
+        scores, kept = np.hstack(list(scores)), np.hstack(list(kept))
+        order = np.lexsort((kept, -scores))[:, :top]
+        return np.take_along_axis(scores, order, 1).clip(-1, 1), np.take_along_axis(kept, order, 1)
 
     def _singles(self, places: np.ndarray | None, values: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for part, rows in self._read(places, values):
@@ -63,11 +79,9 @@ class UnitRows:
                 rows = np.asarray(rows, np.float32)
             yield part, rows
 
-    def _lengths(self, places: np.ndarray, squares: np.ndarray) -> np.ndarray:
-        """The lengths of the rows at `places`, or 1 for zeros."""
+    def _check(self, places: np.ndarray, squares: np.ndarray) -> None:
         if len(bad := places[~np.isfinite(squares)]):
             raise ValueError(f"{self._noun} {self.ids[bad[0]]!r} holds NaN, infinity or a huge value")
-        return np.where(squares > 0, np.sqrt(squares), 1)
 
     def spread(self, count: int) -> np.ndarray:
         """The places of at most `count` rows, evenly from the first to the last."""
@@ -93,3 +107,7 @@ class UnitRows:
                 yield np.arange(start, stop), self._rows[start:stop]
             else:
                 yield places[start:stop], self._rows[places[start:stop]]
+
+
+def _is_ready(rows: Any) -> bool:
+    return isinstance(rows, np.ndarray) and rows.dtype == np.float32 and rows.flags.c_contiguous

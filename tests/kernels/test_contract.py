@@ -252,12 +252,25 @@ def test_scatter_about(body, rng, N, D, dtype):
     assert distance(products, np.einsum("ni,nj->ij", x - origin, x - origin)) < 1e-13
 
 
-@pytest.mark.parametrize(("N", "Q", "D"), [(1, 1, 1), (7, 3, 47), (3001, 2, 1003), (5, 1, 9000)])
-def test_squares_and_products(body, rng, N, Q, D):
+@pytest.mark.parametrize(
+    ("N", "Q", "D"), [(1, 1, 1), (7, 3, 47), (3001, 2, 1003), (5, 1, 9000), (601, 11, 3), (290, 250, 530)]
+)
+@pytest.mark.parametrize("lists", [1, 3])
+def test_match_rows(body, rng, N, Q, D, lists):
     rows, queries = (rng.normal(size=(n, D)).astype(np.float32) for n in (N, Q))
-    squares, products = body(kernels.squares_and_products, rows, queries)
-    assert distance(squares, np.square(rows, dtype=float).sum(axis=1)) < 1e-6
-    assert distance(products, queries.astype(float) @ rows.T) < 1e-5
+    queries /= np.linalg.norm(queries, axis=1, keepdims=True)
+    lengths, top = np.linalg.norm(rows.astype(float), axis=1), min(N, 6)
+    cosines = queries.astype(float) @ rows.T / lengths
+    scores, kept = (body.tensor(np.full((lists, Q, top), fill)) for fill in (np.float32(-np.inf), 0))
+    for part in np.array_split(np.arange(N), min(N, 2)):
+        squares = body(kernels.match_rows, rows[part], part, queries, scores, kept)
+        assert distance(squares, lengths[part] ** 2) < 1e-6
+    for expected, found, places in zip(
+        cosines, *(np.hstack(list(a.cpu())) for a in (scores, kept)), strict=True
+    ):
+        best = np.argsort(-found)[:top]
+        np.testing.assert_allclose(found[best], -np.sort(-expected)[:top], atol=1e-6)
+        np.testing.assert_allclose(found[best], expected[places[best]], atol=1e-6)
 
 
 @pytest.mark.parametrize("D", [1, 82, 300])

@@ -54,7 +54,9 @@ def test_transpose_tile():
     for dtype in (np.float32, np.float64):
         x, out = np.arange(400, dtype=dtype).reshape(20, 20), np.zeros((STEP, 19), dtype)
         write(x, out)
-        np.testing.assert_array_equal(out, np.pad(x[1:17, 1:17].T, [(0, 0), (2, 1)]))
+        side = LANES * 4 // x.itemsize
+        expected = np.pad(x[1 : 1 + side, 1 : 1 + side].T, [(0, STEP - side), (2, 17 - side)])
+        np.testing.assert_array_equal(out, expected)
 
 
 def test_parts_of_vectors():

@@ -1,4 +1,5 @@
 import os
+import sys
 import tracemalloc
 
 import numpy as np
@@ -35,20 +36,42 @@ class LazyRows:
         return block
 
 
-@pytest.mark.parametrize("cached", [0, 10**6], ids=["by faiss", "row by row"])
+@pytest.mark.parametrize("asked", [5, 30])
 @pytest.mark.parametrize(("width", "block", "top"), [(2, 1, 3), (7, 9, 20), (256, 64, 1), (33, 1000, 500)])
-def test_exact_search_ranks_by_cosine_for_any_block_size(rng, monkeypatch, width, block, top, cached):
-    monkeypatch.setattr(collection, "CACHED_QUERY_VALUES", cached)
+def test_exact_search_ranks_by_cosine_for_any_block_size(rng, monkeypatch, width, block, top, asked):
+    monkeypatch.setattr(rows, "AMPLE_ROWS", 1)
     for limit in ("BLOCK_VALUES", "CACHED_VALUES"):
         monkeypatch.setattr(rows, limit, block * width)
     monkeypatch.setattr(collection, "QUERY_VALUES", 20_000)
     vectors = rng.normal(size=(100, width)) * rng.lognormal(0, 3, size=(100, 1))
     vectors[5] = 0
-    queries = 50 * rng.normal(size=(30, width))
+    queries = 50 * rng.normal(size=(asked, width))
     ids, scores = ge.open_collection(vectors).search(torch.tensor(queries), top)
     expected = cosines(queries, vectors)
     assert_allclose(scores, -np.sort(-expected)[:, :top], atol=1e-6)
     assert_allclose(scores, np.take_along_axis(expected, np.array(ids), 1), atol=1e-6)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize(("asked", "top"), [(3, 7), (70, 1), (530, 40)])
+def test_any_number_of_threads_keeps_the_earliest_of_equal_matches(rng, threads, asked, top):
+    distinct, queries = noise(rng, 90, 300), noise(rng, asked, 300)
+    copied = rng.integers(len(distinct), size=6000)
+    expected = np.argsort(-cosines(queries, distinct)[:, copied], kind="stable")[:, :top]
+    before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads)
+        assert ge.open_collection(distinct[copied]).search(queries, top).ids == expected.tolist()
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_only_the_compressed_search_needs_faiss(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "faiss", None)
+    opened = ge.open_collection(np.eye(3))
+    assert opened.search([[0, 2, 1]], 2).ids == [[1, 2]]
+    with pytest.raises(ImportError, match="pip install faiss-cpu"):
+        opened.compress(tmp_path / "index")
 
 
 def test_stored_ids_stay_text_and_ties_keep_their_order(tmp_path):
@@ -58,7 +81,7 @@ def test_stored_ids_stay_text_and_ties_keep_their_order(tmp_path):
     assert scores.tolist() == [[1, 1, 0, -1], [0, 0, 0, 0]]
 
 
-@pytest.mark.parametrize("asked", [1, 9])
+@pytest.mark.parametrize("asked", [1, 9, 13])
 @pytest.mark.parametrize(("count", "width"), [(1, 3), (7, 47), (3001, 1003)])
 def test_copies_tie_exactly_wherever_they_lie(rng, asked, count, width):
     vectors = np.asfortranarray(np.tile(noise(rng, 1, width), (count, 1)))

@@ -84,7 +84,7 @@ def test_vectors_of_another_model_are_refused_before_an_index_is_built(search):
 
 def test_missing_faiss_names_the_install_command(search, monkeypatch):
     monkeypatch.setitem(sys.modules, "faiss", None)
-    status, _, err = search("photos")
+    status, _, err = search("photos", "--index", "index")
     assert status == 1
     assert "pip install" in err
 

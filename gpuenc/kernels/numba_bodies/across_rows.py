@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuenc.kernels.numba_bodies.product import BLOCK
 from gpuenc.kernels.numba_bodies.runtime import helper
-from gpuenc.kernels.numba_bodies.simd import LANES, STEP, item, load, transpose_tile, zeros
+from gpuenc.kernels.numba_bodies.simd import LANES, STEP, item, lanes_in, load, transpose_tile, zeros
 
 MAX_WIDTH = 160  # of rows whose block stays in the first cache
 GROUP = 3 * LANES
@@ -15,9 +15,9 @@ GROUP = 3 * LANES
 @helper
 def transpose(rows: np.ndarray, first: int, count: int, columns: np.ndarray) -> None:
     """Write `count` padded rows from `first` on, rounded up to a STEP, into the (width, BLOCK) `columns`."""
-    width = rows.shape[1]
-    for row in range(0, count, STEP):
-        for d in range(0, width, STEP):
+    width, side = rows.shape[1], lanes_in(rows, 1)
+    for row in range(0, count + -count % STEP, side):
+        for d in range(0, width, side):
             transpose_tile(rows, (first + row) * width + d, width, columns, d * BLOCK + row, BLOCK)
 
 

@@ -1,46 +1,86 @@
-"""The products of rows with themselves and with a few queries, in one reading. Equal rows give equal bits."""
+"""Rows are scored and ranked a few at a time, while their products are in cache. Equal rows tie exactly."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpuenc.kernels.numba_bodies.runtime import aligned, helper, kernel, run, spans, view
+from gpuenc.kernels.numba_bodies.large_product import AXES, Workspace, multiply_piece
+from gpuenc.kernels.numba_bodies.product import BLOCK
+from gpuenc.kernels.numba_bodies.runtime import blank, even_spans, helper, kernel, run, view
 from gpuenc.kernels.numba_bodies.simd import STEP, item, load, prefetch, store, totals, vector_of, zeros
+from gpuenc.kernels.numba_bodies.top_lists import keep_top
 
 type Tile = tuple[int, int, int, int]  # the flat places at which four rows start
 
 TILE = 4  # rows that share each load of a query
+_MANY, _GROUP = 10, 5 * BLOCK  # queries that repay packing the rows, and the most that share them
 _RUN = 4096  # values that are summed apart, so that the sum of a long row keeps its digits
 _AHEAD = 1024  # values to prefetch: the processor does not foresee four short rows read side by side
 _THREAD_WORK = 2**20  # multiplications that are worth a thread
 
 
-def squares_and_products(rows: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
-    tiles = -(-len(rows) // TILE)  # the last row fills up the last
-    results = np.empty((1 + len(queries), tiles * TILE), np.float32)
-    tasks = spans(tiles, smallest=_THREAD_WORK // (TILE * queries.numel()) + 1)
-    run(_multiply, tasks, view(rows), aligned(view(queries)), results[0], results[1:])
-    return torch.from_numpy(results[0, : len(rows)]), torch.from_numpy(results[1:, : len(rows)])
+def match_rows(rows: Tensor, places: Tensor, queries: Tensor, scores: Tensor, kept: Tensor) -> Tensor:
+    (N, D), Q, squares = rows.shape, len(queries), np.empty(len(rows), np.float32)
+    threads = min(torch.get_num_threads(), N * Q * D // _THREAD_WORK + 1)
+    lists = min(len(scores), threads, -(-N // TILE))
+    pieces = zip(even_spans(N, lists), view(scores), view(kept), strict=False)
+    run(
+        _match_rows,
+        [(part, *piece) for part, piece in product(even_spans(Q, min(threads // lists, Q)), pieces)],
+        *(view(rows), view(places), view(queries), squares),
+        scratch=lambda: (blank(D), blank(min(Q, _GROUP), AXES), Workspace.blank(D, squares.dtype)),
+        reuse_for=(Q, D),
+    )
+    return torch.from_numpy(squares)
 
 
 @kernel
-def _multiply(
-    start: int, stop: int, rows: np.ndarray, queries: np.ndarray, squares: np.ndarray, products: np.ndarray
+def _match_rows(
+    part: tuple[int, int],
+    piece: tuple[int, int],
+    scores: np.ndarray,
+    kept: np.ndarray,
+    rows: np.ndarray,
+    places: np.ndarray,
+    queries: np.ndarray,
+    squares: np.ndarray,
+    origin: np.ndarray,
+    products: np.ndarray,
+    space: Workspace,
 ) -> None:
-    width, last = rows.shape[1], rows.size - rows.shape[1]
-    for row in range(start * TILE, stop * TILE, TILE):
+    scales, groups = space.squares, -((part[0] - part[1]) // _GROUP)
+    size = -((part[0] - part[1]) // groups)
+    for first in range(piece[0], piece[1], AXES):
+        last = min(first + AXES, piece[1])
+        for top in range(part[0], part[1], size):
+            group = queries[top : min(top + size, part[1])]
+            if len(queries) >= _MANY:
+                multiply_piece(group, origin, rows[first:last], products, 0, space)
+            else:
+                _multiply_few(group, rows[first:last], products, space.squares)
+            for row in range(last - first):
+                square = item(space.squares, row)
+                store(squares, first + row, square)
+                store(scales, row, np.float32(1) / np.sqrt(square) if square > 0 else np.float32(0))
+            for query in range(len(group)):
+                keep_top(products[query], scales, places[first:last], scores[top + query], kept[top + query])
+
+
+@helper
+def _multiply_few(queries: np.ndarray, rows: np.ndarray, products: np.ndarray, squares: np.ndarray) -> None:
+    width, last = rows.shape[1], rows.size - rows.shape[1]  # the last row fills up the last tile
+    for row in range(0, len(rows), TILE):
         at = row * width
         tile = at, min(at + width, last), min(at + 2 * width, last), min(at + 3 * width, last)
-        for ahead in range(
-            tile[3] + width, min(tile[3] + width + min(TILE * width, _AHEAD), rows.size), STEP
-        ):
-            prefetch(rows, ahead)
+        for ahead in range(0, min(TILE * width, _AHEAD), STEP):
+            prefetch(rows, at + TILE * width + ahead)
         store(squares, row, _dots(rows, tile, rows, tile))
         for query in range(len(queries)):
             at = query * width
-            store(products, query * len(squares) + row, _dots(rows, tile, queries, (at, at, at, at)))
+            store(products, query * AXES + row, _dots(rows, tile, queries, (at, at, at, at)))
 
 
 @helper

@@ -37,7 +37,12 @@ def pack(columns: np.ndarray) -> np.ndarray:
 @helper
 def copy_row(source: np.ndarray, row: int, target: np.ndarray, target_row: int, width: int) -> None:
     """Copy the first `width` values of a row between matrices, either of which may lack padding."""
-    start, target_start = row * source.shape[1], target_row * target.shape[1]
+    copy_values(source, row * source.shape[1], target, target_row * target.shape[1], width)
+
+
+@helper
+def copy_values(source: np.ndarray, start: int, target: np.ndarray, target_start: int, width: int) -> None:
+    """Copy `width` values from one flat place on to another."""
     for d in range(0, width, STEP):
         store_part(target, target_start + d, load_part(source, start + d, width - d), width - d)
 

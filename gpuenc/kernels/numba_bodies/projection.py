@@ -3,6 +3,7 @@ import torch
 from torch import Tensor
 
 from gpuenc.kernels.layout import LARGE_AXES
+from gpuenc.kernels.numba_bodies.large_product import project_widely
 from gpuenc.kernels.numba_bodies.product import (
     BLOCK,
     TILE,
@@ -15,7 +16,6 @@ from gpuenc.kernels.numba_bodies.product import (
 )
 from gpuenc.kernels.numba_bodies.runtime import blank, helper, kernel, padded, run, spans, view
 from gpuenc.kernels.numba_bodies.simd import STEP, load, store
-from gpuenc.kernels.numba_bodies.wide_projection import project_widely
 
 SMALL_AXES = 2**16  # values that are cheap to read again for each tile, whose rows then stay in cache
 
@@ -24,8 +24,8 @@ def project(x: Tensor, origin: Tensor, axes: Tensor, bias: Tensor) -> Tensor:
     dtype = view(bias).dtype
     coordinates = np.empty((len(x), len(axes)), dtype)
     if axes.numel() > LARGE_AXES:
-        coordinates[:] = view(bias)
         project_widely(view(x), view(origin), view(axes), coordinates)
+        coordinates += view(bias)
         return torch.from_numpy(coordinates)
     panels, centre = pack(view(axes)), padded(view(origin), STEP)
     size = TILE if axes.numel() <= SMALL_AXES else BLOCK

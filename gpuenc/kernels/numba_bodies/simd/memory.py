@@ -141,23 +141,22 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
 def transpose_tile(
     typing: Any, source: Any, at: Any, stride: Any, target: Any, to: Any, target_stride: Any
 ) -> Any:
-    """Copy STEP × STEP values between flat places, of matrices with these strides, and swap the axes."""
+    """Copy a square, one register wide, between flat places of matrices with these strides. Its axes swap."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        side = LANES * 32 // source.dtype.bitwidth  # a register's worth, so that all rows stay in registers
+        side = LANES * 32 // source.dtype.bitwidth
         kind, half = context.get_value_type(Vector(source.dtype, side)), side // 2
         zips = [[lane // 2 + first + lane % 2 * side for lane in range(side)] for first in (0, half)]
 
-        def address(matrix: int, row: int, column: int) -> Any:
+        def address(matrix: int, row: int) -> Any:
             array, start, step = arguments[matrix : matrix + 3]
-            index = builder.add(builder.add(start, INT64(column)), builder.mul(step, INT64(row)))
+            index = builder.add(start, builder.mul(step, INT64(row)))
             return _address(context, builder, types.void(*signature.args[matrix:]), (array, index), kind)
 
-        for top, left in product(range(0, STEP, side), repeat=2):
-            rows = [builder.load(address(0, top + row, left), align=4) for row in range(side)]
-            for _ in range(side.bit_length() - 1):
-                rows = [pick(builder, rows[i], lanes, rows[half + i]) for i in range(half) for lanes in zips]
-            for row, vector in enumerate(rows):
-                builder.store(vector, address(3, left + row, top), align=4)
+        rows = [builder.load(address(0, row), align=4) for row in range(side)]
+        for _ in range(side.bit_length() - 1):
+            rows = [pick(builder, rows[i], lanes, rows[half + i]) for i in range(half) for lanes in zips]
+        for row, vector in enumerate(rows):
+            builder.store(vector, address(3, row), align=4)
 
     return types.void(source, types.int64, types.int64, target, types.int64, types.int64), emit
