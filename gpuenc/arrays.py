@@ -224,13 +224,18 @@ def _constant(tensor: Tensor) -> Tensor:
 
 def as_shaped(name: str, data: Any, shape: tuple[int, ...], rows: Tensor) -> Tensor:
     """A finite parameter of a known shape, with the device and type of the `rows` that it goes with."""
+    return send(_check_finite(typed_as(name, data, shape, rows), name), rows.device).contiguous()
+
+
+def typed_as(name: str, data: Any, shape: tuple[int, ...], rows: Tensor) -> Tensor:
+    """The same on its own device, and with its values unchecked."""
     tensor = share(data)
     if tensor.shape != shape:
         raise ValueError(
             f"{name} must have shape {shape} for descriptors of shape {tuple(rows.shape)}, "
             f"not {tuple(tensor.shape)}"
         )
-    return send(_check_finite(tensor.to(rows.dtype), name), rows.device).contiguous()
+    return tensor if tensor.dtype == rows.dtype else tensor.to(rows.dtype)
 
 
 @guard

@@ -10,10 +10,9 @@ import torch
 from sklearn.base import DensityMixin
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from gpuenc import kernels
-from gpuenc.arrays import Device, as_shaped, extremes, fetch_later, like, send, share, to_numpy
+from gpuenc.arrays import Device, as_shaped, extremes, fetch_later, like, send, share, to_numpy, typed_as
 from gpuenc.chunks import chunks
 from gpuenc.codebooks.assignment import assign, check_enough_rows, column_variances
 from gpuenc.codebooks.kmeans import KMeans
@@ -35,29 +34,20 @@ class Mixture(NamedTuple):
     @classmethod
     def checked(cls, weights: Any, means: Any, variances: Any, rows: Tensor) -> "Mixture":
         """A user's arrays, with the device and type of `rows`."""
-        given = cls(share(weights), share(means), share(variances))
-        shape = (given.weights.numel(), rows.shape[1])
-        if not is_compiling() and given._is_ready(shape, rows):
-            return given
-        return cls(
-            as_shaped("weights", _check_signs(given.weights, given.variances), shape[:1], rows),
-            as_shaped("means", given.means, shape, rows),
-            as_shaped("variances", given.variances, shape, rows),
-        )
-
-    def _is_ready(self, shape: tuple[int, int], rows: Tensor) -> bool:
-        """Whether nothing is to be converted or refused. Unlike naming a fault, it takes one wait."""
-        found = [(part.shape, part.dtype, part.device, part.is_contiguous()) for part in self]
-        if 0 in shape or found != [(s, rows.dtype, rows.device, True) for s in (shape[:1], shape, shape)]:
-            return False
-        lightest, heaviest, _, _, narrowest, _ = ends = extremes(*self)
-        return all(map(math.isfinite, ends)) and lightest >= 0 and heaviest > 0 and narrowest > 0
+        shape = (max(share(weights).numel(), 1), rows.shape[1])
+        given = zip(cls._fields, (weights, means, variances), (shape[:1], shape, shape), strict=True)
+        weights, means, variances = (send(typed_as(*part, rows), rows.device).contiguous() for part in given)
+        return cls(_check_values(weights, means, variances), means, variances)
 
 
 @guard
-def _check_signs(weights: Tensor, variances: Tensor) -> None:
-    wide = weights.double()
-    if (wide < 0).any() | ~wide.any() | (variances.double() <= 0).any().to(wide.device):
+def _check_values(weights: Tensor, means: Tensor, variances: Tensor) -> None:
+    """With one wait for a GPU."""
+    lightest, heaviest, _, _, narrowest, _ = ends = extremes(weights, means, variances)
+    for place, end in enumerate(ends):
+        if not math.isfinite(end):
+            raise ValueError(f"{Mixture._fields[place // 2]} holds NaN or infinity")
+    if lightest < 0 or heaviest == 0 or narrowest <= 0:
         raise ValueError("variances must be above 0, and weights at least 0 and not all 0")
 
 
