@@ -80,6 +80,24 @@ def estimator(name: str, data: Any, device: str) -> Job:
     return Job(encode, lambda: encode()[0])
 
 
+def torch_from_list(name: str, data: Any, device: str) -> Job:
+    """The estimators' torch peer, which has the same list to join, in the quickest way."""
+    import torch
+
+    from benchmarks import torch_peers, torch_words
+
+    fisher_input = isinstance(data, fisher.Input)
+    function = getattr(torch_peers if fisher_input else torch_words, name)
+    codebook = [torch.as_tensor(a, device=device) for a in (data.mixture if fisher_input else [data.centers])]
+    sets = [resident(rows, device) for rows in data.sets]
+
+    def encode() -> Any:
+        rows = torch.from_numpy(np.concatenate(sets)) if device == "cpu" else torch.cat(sets)
+        return function(rows.view(data.sets.shape), *codebook)
+
+    return Job(encode, lambda: encode()[0])
+
+
 def backward(ours: bool, data: fisher.Input, device: str) -> Job:
     """The vectors, and their gradients for the rows and the mixture."""
     import torch
@@ -129,7 +147,8 @@ def probes() -> Iterator[Probe]:
     for shape in SHAPES:
         yield probe("fisher_vector", shape, _with_mixture, fisher.ours, FISHER_PEERS)
     for shape in (SMALL, TINY_SETS):
-        yield probe("FisherVector", shape, _with_mixture, partial(estimator, "FisherVector"), FISHER_PEERS)
+        peers = FISHER_PEERS | {"torch": partial(torch_from_list, "fisher_vectors")}
+        yield probe("FisherVector", shape, _with_mixture, partial(estimator, "FisherVector"), peers)
     for shape in (SMALL, IMAGE):
         peers = {"torch": partial(kdn.torch_batched, eager)}
         yield probe("kdn_fisher_vector", shape, _with_directions, kdn.ours, peers)
@@ -148,7 +167,8 @@ def probes() -> Iterator[Probe]:
                 peers = {}
             yield probe(function, shape, _with_centers, partial(words.ours, function), peers)
         for shape in (SMALL, TINY_SETS):
-            yield probe(name, shape, _with_centers, partial(estimator, name), _word_peers(encoding, shape))
+            peers = _word_peers(encoding, shape) | {"torch": partial(torch_from_list, function)}
+            yield probe(name, shape, _with_centers, partial(estimator, name), peers)
     for shape in (Shape(1, 100, 128, 1024), Shape(1, 5000, 16, 64), Shape(1, 500, 1536, 256)):
         yield probe("sparse_codes", shape, _with_atoms, sparse.ours, {"SPAMS": sparse.with_spams})
     for sizes in ((1, 5000, 4096), (3000, 3000, 16), (200, 200, 65_536)):
