@@ -9,7 +9,7 @@ from gpuenc.kernels.numba_bodies.product import BLOCK, copy_row, multiply
 from gpuenc.kernels.numba_bodies.ranking import clear_ranking, rank, write_indices
 from gpuenc.kernels.numba_bodies.runtime import blank, kernel, run, spans, view
 from gpuenc.kernels.numba_bodies.screening import Bounds, Screen, bound, kth_best, list_reaching, quantize
-from gpuenc.kernels.numba_bodies.simd import STEP
+from gpuenc.kernels.numba_bodies.simd import STEP, store, zeros
 
 
 def likeliest(x: Tensor, weights: Tensor, means: Tensor, variances: Tensor, k: int) -> Tensor:
@@ -61,7 +61,8 @@ def _likeliest(
             if k > 1:
                 cutoff = kth_best(bounds, K, k)
             found = list_reaching(bounds, K, cutoff, candidates)
-            for i in range(0, found, 4):  # past the end of the list lie stale but valid components
+            store(candidates, found, zeros(candidates, 4))  # valid components fill up the last four
+            for i in range(0, found, 4):
                 score_four(rows, row, rows.shape[1], mixture, candidates, scores, i)
             clear_ranking(ranking)
             for i in range(found):

@@ -152,9 +152,11 @@ def _reaching(bounds: np.ndarray, first: int, count: int, cutoff: Float) -> int:
 
 @helper
 def list_reaching(bounds: Bounds, count: int, cutoff: Float, columns: np.ndarray) -> int:
-    """List which of `count` columns may reach `cutoff`, and count them. One more place is written."""
+    """List which of `count` columns may reach `cutoff`, and count them. LANES more are written."""
     cutoff = bounds.upper.dtype.type(cutoff)
     found, groups = 0, _reaching(bounds.group_upper, 0, count, cutoff)
+    if count_bits(groups) * LANES > 3 * WORD:  # whole registers of all columns are then quicker
+        return list_many_reaching(bounds, count, cutoff, columns, 0)
     while groups:
         for column in range(lowest_bit(groups), count, WORD):
             store(columns, found, column)  # without a branch, which would be mispredicted
@@ -165,7 +167,7 @@ def list_reaching(bounds: Bounds, count: int, cutoff: Float, columns: np.ndarray
 
 @helper
 def list_many_reaching(bounds: Bounds, count: int, cutoff: Float, columns: np.ndarray, found: int) -> int:
-    """`list_reaching` from place `found` on, for when a tenth of the columns do. It writes LANES more."""
+    """`list_reaching` from place `found` on, for when a tenth of the columns do."""
     for word in range(0, count, WORD):
         bits = _reaching(bounds.upper, word, count, cutoff)
         for shift in range(0, WORD, LANES):
