@@ -34,7 +34,9 @@ class Mixture(NamedTuple):
     @classmethod
     def checked(cls, weights: Any, means: Any, variances: Any, rows: Tensor) -> "Mixture":
         """A user's arrays, with the device and type of `rows`."""
-        shape = (max(share(weights).numel(), 1), rows.shape[1])
+        shape = (share(weights).numel(), rows.shape[1])
+        if 0 in shape:
+            raise ValueError(f"a mixture needs components and dimensions, but its means would be {shape}")
         given = zip(cls._fields, (weights, means, variances), (shape[:1], shape, shape), strict=True)
         weights, means, variances = (send(typed_as(*part, rows), rows.device).contiguous() for part in given)
         return cls(_check_values(weights, means, variances), means, variances)
@@ -48,7 +50,7 @@ def _check_values(weights: Tensor, means: Tensor, variances: Tensor) -> None:
         if not math.isfinite(end):
             raise ValueError(f"{Mixture._fields[place // 2]} holds NaN or infinity")
     if lightest < 0 or heaviest == 0 or narrowest <= 0:
-        raise ValueError("variances must be above 0, and weights at least 0 and not all 0")
+        raise ValueError(f"variances must be above 0, and weights at least 0 and not all 0, in {means.dtype}")
 
 
 class GaussianMixture(DensityMixin, Estimator):

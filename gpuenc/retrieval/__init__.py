@@ -1,1 +1,1 @@
-"""Finding the stored vectors that are most like a query, on faiss."""
+"""Finding the stored vectors that are most like a query."""

@@ -71,7 +71,7 @@ class UnitRows:
             advance(Q * len(places))
         scores, kept = np.hstack(list(scores)), np.hstack(list(kept))
         order = np.lexsort((kept, -scores))[:, :top]
-        return np.take_along_axis(scores, order, 1).clip(-1, 1), np.take_along_axis(kept, order, 1)
+        return np.take_along_axis(scores, order, 1), np.take_along_axis(kept, order, 1)
 
     def _singles(self, places: np.ndarray | None, values: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for part, rows in self._read(places, values):

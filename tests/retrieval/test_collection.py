@@ -10,6 +10,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 
 import gpuenc as ge
 from gpuenc.io.vectors import write_vectors
+from gpuenc.kernels.torch_bodies import matching
 from gpuenc.retrieval import codes, collection, rows
 
 
@@ -66,6 +67,29 @@ def test_any_number_of_threads_keeps_the_earliest_of_equal_matches(rng, threads,
         torch.set_num_threads(before)
 
 
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_cosines_that_round_past_one_tie(rng, backend):
+    vector = noise(rng, 1, 64)
+    with ge.use_backend(backend):
+        ids, scores = ge.open_collection(vector * np.arange(1, 41, dtype="f")[:, None]).search(vector, 40)
+    assert scores.max() == 1
+    ranked = list(zip(-scores[0], ids[0], strict=True))
+    assert ranked == sorted(ranked)
+
+
+def test_the_torch_body_takes_a_large_block_in_pieces(rng, monkeypatch):
+    vectors, queries = np.tile(noise(rng, 500, 8), (4, 1)), noise(rng, 50, 8)
+    sizes, keep_top = [], matching._keep_top
+    monkeypatch.setattr("gpuenc.chunks.budget", lambda _: 5000)
+    monkeypatch.setattr(
+        matching, "_keep_top", lambda *given: sizes.append(given[0].numel()) or keep_top(*given)
+    )
+    with ge.use_backend("torch"):
+        ids, _ = ge.open_collection(vectors).search(queries, 6)
+    assert ids == np.argsort(-np.tile(cosines(queries, vectors[:500]), 4), kind="stable")[:, :6].tolist()
+    assert max(sizes) == 5000
+
+
 def test_only_the_compressed_search_needs_faiss(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "faiss", None)
     opened = ge.open_collection(np.eye(3))
@@ -105,6 +129,7 @@ def test_each_search_sees_the_matrix_as_it_is_now(rng, bad):
 
 
 def test_lazy_half_precision_rows_are_streamed_or_shortlisted(rng, tmp_path, monkeypatch):
+    pytest.importorskip("faiss")
     vectors = (100 * rng.normal(size=(20_000, 128))).astype(np.float16)  # their squares overflow float16
     lazy, queries = LazyRows(vectors), vectors[[7, 19_999]]
     monkeypatch.setattr(rows, "read_vectors", lambda _: (range(len(lazy)), lazy))
@@ -153,6 +178,7 @@ def topics(rng, count, width):
     ],
 )
 def test_compressed_search_recalls_the_exact_top_ten(rng, tmp_path, draw, count, width, shortlist):
+    pytest.importorskip("faiss")
     asked = 40 if width < 2000 else 8
     queries, vectors = np.split(draw(rng, asked + count, width), [asked])
     vectors[::10] = 0
@@ -167,11 +193,13 @@ def test_compressed_search_recalls_the_exact_top_ten(rng, tmp_path, draw, count,
 
 @pytest.mark.parametrize("vectors", [np.ones((1, 1)), np.zeros((300, 4)), np.ones((300, 5))])
 def test_a_degenerate_collection_can_be_compressed(tmp_path, vectors):
+    pytest.importorskip("faiss")
     found = ge.open_collection(vectors).compress(tmp_path / "index").search(np.ones_like(vectors[:1]), 1)
     assert_allclose(found.scores, vectors[:1, :1], atol=1e-6)
 
 
 def test_an_index_is_built_once_and_again_when_it_no_longer_fits(rng, tmp_path, monkeypatch):
+    pytest.importorskip("faiss")
     builds, build, index = [], codes.Codes._build, tmp_path / "index"
     monkeypatch.setattr(codes.Codes, "_build", lambda *given: builds.append(1) or build(*given))
     vectors, query = noise(rng, 3000, 64), noise(rng, 1, 64)
@@ -194,6 +222,7 @@ def test_an_index_is_built_once_and_again_when_it_no_longer_fits(rng, tmp_path, 
 
 
 def test_an_index_follows_a_matrix_and_never_replaces_another_file(rng, tmp_path):
+    pytest.importorskip("faiss")
     vectors, query = noise(rng, 3000, 64), noise(rng, 1, 64)
     ge.open_collection(vectors).compress(tmp_path / "index")
     vectors[1] = query
@@ -222,6 +251,7 @@ def test_bad_input_is_named(vectors, queries, options, message):
 
 
 def test_a_query_opposite_to_nearly_all_vectors_still_gets_its_matches(tmp_path):
+    pytest.importorskip("faiss")
     vectors = np.where(np.arange(600)[:, None] < 3, 1.0, -1.0)
     ids, scores = ge.open_collection(vectors).compress(tmp_path / "index").search([[1]], 5)
     assert len(set(ids[0])) == 5

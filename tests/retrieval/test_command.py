@@ -67,6 +67,7 @@ def test_unusable_queries_are_named_and_the_others_done(search):
 
 
 def test_an_index_is_kept_and_gives_the_same_match(search):
+    pytest.importorskip("faiss")
     query = "photos/upright/1.png", "--top", 1
     assert search(*query, "--index", "v.index", "--shortlist", 9)[:2] == search(*query)[:2]
     assert Path("v.index").exists()
@@ -75,6 +76,7 @@ def test_an_index_is_kept_and_gives_the_same_match(search):
 
 
 def test_vectors_of_another_model_are_refused_before_an_index_is_built(search):
+    pytest.importorskip("faiss")
     write_vectors("v.npy", [(["a"], np.ones((1, 5)))])
     status, _, err = search("photos", "--index", "v.index")
     assert status == 1

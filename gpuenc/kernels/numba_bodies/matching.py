@@ -1,5 +1,6 @@
 """Rows are scored and ranked a few at a time, while their products are in cache. Equal rows tie exactly."""
 
+import math
 from itertools import product
 from typing import Any
 
@@ -31,7 +32,12 @@ def match_rows(rows: Tensor, places: Tensor, queries: Tensor, scores: Tensor, ke
         _match_rows,
         [(part, *piece) for part, piece in product(even_spans(Q, min(threads // lists, Q)), pieces)],
         *(view(rows), view(places), view(queries), squares),
-        scratch=lambda: (blank(D), blank(min(Q, _GROUP), AXES), Workspace.blank(D, squares.dtype)),
+        scratch=lambda: (
+            blank(D),
+            blank(min(Q, _GROUP), AXES),
+            blank(AXES),
+            Workspace.blank(D, squares.dtype),
+        ),
         reuse_for=(Q, D),
     )
     return torch.from_numpy(squares)
@@ -39,34 +45,35 @@ def match_rows(rows: Tensor, places: Tensor, queries: Tensor, scores: Tensor, ke
 
 @kernel
 def _match_rows(
-    part: tuple[int, int],
-    piece: tuple[int, int],
+    query_span: tuple[int, int],
+    row_span: tuple[int, int],
     scores: np.ndarray,
     kept: np.ndarray,
     rows: np.ndarray,
     places: np.ndarray,
     queries: np.ndarray,
     squares: np.ndarray,
-    origin: np.ndarray,
+    zero_origin: np.ndarray,
     products: np.ndarray,
+    scales: np.ndarray,
     space: Workspace,
 ) -> None:
-    scales, groups = space.squares, -((part[0] - part[1]) // _GROUP)
-    size = -((part[0] - part[1]) // groups)
-    for first in range(piece[0], piece[1], AXES):
-        last = min(first + AXES, piece[1])
-        for top in range(part[0], part[1], size):
-            group = queries[top : min(top + size, part[1])]
+    count = query_span[1] - query_span[0]
+    size = math.ceil(count / math.ceil(count / _GROUP))
+    for first in range(row_span[0], row_span[1], AXES):
+        last = min(first + AXES, row_span[1])
+        for start in range(query_span[0], query_span[1], size):
+            group = queries[start : min(start + size, query_span[1])]
             if len(queries) >= _MANY:
-                multiply_piece(group, origin, rows[first:last], products, 0, space)
+                multiply_piece(group, zero_origin, rows[first:last], products, 0, space)
             else:
                 _multiply_few(group, rows[first:last], products, space.squares)
             for row in range(last - first):
                 square = item(space.squares, row)
                 store(squares, first + row, square)
                 store(scales, row, np.float32(1) / np.sqrt(square) if square > 0 else np.float32(0))
-            for query in range(len(group)):
-                keep_top(products[query], scales, places[first:last], scores[top + query], kept[top + query])
+            for query in range(start, start + len(group)):
+                keep_top(products[query - start], scales, places[first:last], scores[query], kept[query])
 
 
 @helper

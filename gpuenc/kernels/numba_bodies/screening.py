@@ -35,6 +35,7 @@ from gpuenc.kernels.numba_bodies.simd import (
 RADIUS = np.float32(32_000)
 SHORTEST = np.float32(1e-18)
 WORD = 64  # columns whose marks fit one integer
+MANY_GROUPS = 3 * WORD // LANES  # past these, testing all columns in whole registers is quicker
 ROUNDING = 4e-6  # relative allowance for the float32 arithmetic around the product
 
 
@@ -152,10 +153,10 @@ def _reaching(bounds: np.ndarray, first: int, count: int, cutoff: Float) -> int:
 
 @helper
 def list_reaching(bounds: Bounds, count: int, cutoff: Float, columns: np.ndarray) -> int:
-    """List which of `count` columns may reach `cutoff`, and count them. LANES more are written."""
+    """List the columns that may reach `cutoff`, in any order, and count them. LANES more are written."""
     cutoff = bounds.upper.dtype.type(cutoff)
     found, groups = 0, _reaching(bounds.group_upper, 0, count, cutoff)
-    if count_bits(groups) * LANES > 3 * WORD:  # whole registers of all columns are then quicker
+    if count_bits(groups) > MANY_GROUPS:
         return list_many_reaching(bounds, count, cutoff, columns, 0)
     while groups:
         for column in range(lowest_bit(groups), count, WORD):

@@ -10,12 +10,12 @@ from gpuenc.kernels.numba_bodies.simd import STEP, bits_at_least, item, load, lo
 def keep_top(
     products: np.ndarray, scales: np.ndarray, places: np.ndarray, scores: np.ndarray, kept: np.ndarray
 ) -> None:
-    """Take in `products * scales`, both of which are padded, for places that follow all those kept."""
+    """Take in the cosines `products * scales`, both padded, for places that follow all those kept."""
     for first in range(0, len(places), STEP):
         bits = bits_at_least(load(products, first, STEP) * load(scales, first, STEP), item(scores, 0))
         while bits:
             row = first + lowest_bit(bits)
-            score = item(products, row) * item(scales, row)
+            score = min(max(item(products, row) * item(scales, row), np.float32(-1)), np.float32(1))
             if row < len(places) and score > item(scores, 0):
                 _replace_worst(scores, kept, score, item(places, row))
             bits &= bits - 1

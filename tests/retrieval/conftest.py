@@ -1,6 +1,0 @@
-import pytest
-
-
-@pytest.fixture(autouse=True)
-def _faiss():
-    pytest.importorskip("faiss")
