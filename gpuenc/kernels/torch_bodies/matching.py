@@ -11,11 +11,11 @@ def match_rows(rows: Tensor, places: Tensor, queries: Tensor, scores: Tensor, ke
     row goes to one list, so that threads need not share any. Start with scores of −∞, and give places in
     rising order: of equal scores the earlier stay. A zero row scores 0. The rows need not be finite.
     """
-    squares = rows.new_empty(len(rows))
+    squares, queries = rows.new_empty(len(rows)), queries.double()
     for part in chunks(len(rows), max(queries.shape), rows.device):
         wide = rows[part].double()
         squares[part] = exact = wide.square().sum(dim=1)
-        cosines = (queries.double() @ wide.T).div_(exact.sqrt().where(exact > 0, 1))
+        cosines = (queries @ wide.T).div_(exact.sqrt().where(exact > 0, 1))
         _keep_top(cosines.to(scores.dtype).clamp_(-1, 1), places[part], scores[0], kept[0])
     return squares
 
