@@ -8,8 +8,9 @@ FAISS ?= faiss-cpu
 demo: $(VENV)/installed
 	$(BIN)/gpuenc demo
 
+# Idle OpenMP threads would spin on the other process's cores.
 test: $(VENV)/installed-dev
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=worksteal
 
 examples: $(VENV)/installed-dev
 	$(BIN)/pytest doctests
